@@ -1,0 +1,1 @@
+"""Training scripts. Installed as `accel_ext.recipes`."""
