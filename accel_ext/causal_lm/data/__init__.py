@@ -1,0 +1,24 @@
+"""From users' files and data sets to batches of one fixed shape.
+
+A `Source` gives documents, an `Encoder` makes them tokens, `Splits` lays those out in rows, and a `Loader` deals
+the rows out as batches.
+"""
+
+from .errors import DataError
+from .loading import Loader, Position, Update
+from .sources import Files, PythonDocs, Source, open_dataset
+from .splits import Splits
+from .tokenizing import Encoder
+
+__all__ = [
+    "DataError",
+    "Encoder",
+    "Files",
+    "Loader",
+    "Position",
+    "PythonDocs",
+    "Source",
+    "Splits",
+    "Update",
+    "open_dataset",
+]

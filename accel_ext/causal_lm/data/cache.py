@@ -1,0 +1,101 @@
+"""Tokenise a source once, to disk."""
+
+import hashlib
+import json
+import shutil
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from .errors import DataError, brief
+from .sources import Source
+from .tally import Tally
+from .tokenizing import Encoder, holds_chat
+
+_FORMAT = 1  # Raise this with any change to how documents become tokens.
+
+
+@dataclass
+class Corpus:
+    """Tokens end to end. For chat, example `i` is `tokens[bounds[i] : bounds[i + 1]]`."""
+
+    tokens: np.ndarray
+    bounds: np.ndarray | None
+
+
+@dataclass
+class Tokenized:
+    corpus: Corpus
+    tally: Tally
+    digest: str
+    from_cache: bool
+
+
+def default_cache_dir() -> Path:
+    import datasets
+
+    return Path(datasets.config.HF_DATASETS_CACHE) / "accel_ext"
+
+
+def tokenize_once(source: Source, encoder: Encoder, cache_dir: Path, not_before: float = 0.0) -> Tokenized:
+    """Return the source's tokens, mapped from disk. An entry made before the time `not_before` is made again.
+
+    Every process calls this. The first one does the work while the others wait on a file lock, which,
+    unlike a barrier, cannot time out on a large corpus.
+    """
+    chat = holds_chat(source)
+    key = json.dumps([_FORMAT, source.version(), encoder.version(chat)])
+    folder = cache_dir / hashlib.sha256(key.encode()).hexdigest()[:32]
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            from_cache = _is_whole(folder, not_before)
+            if not from_cache:
+                _write(folder, source, encoder)
+            index = json.loads((folder / "index.json").read_text())
+            tokens = np.memmap(folder / "tokens.bin", dtype=np.int32, mode="r")
+            bounds = np.memmap(folder / "bounds.bin", dtype=np.int64, mode="r") if chat else None
+    except OSError as error:
+        raise DataError(
+            f"{cache_dir}: cannot keep the tokens here ({brief(error)}); pass another --cache_dir, or --streaming"
+        ) from error
+    return Tokenized(Corpus(tokens, bounds), Tally(**index["tally"]), index["digest"], from_cache)
+
+
+def _is_whole(folder: Path, not_before: float) -> bool:
+    try:
+        index = json.loads((folder / "index.json").read_text())
+        return index["made"] >= not_before and index["sizes"] == _sizes(folder)
+    except (FileNotFoundError, ValueError):
+        return False
+
+
+def _sizes(folder: Path) -> list[int]:
+    return [(folder / name).stat().st_size for name in ("tokens.bin", "bounds.bin")]
+
+
+def _write(folder: Path, source: Source, encoder: Encoder) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # Unlinking leaves another run's mapping valid; truncating would not.
+    folder.mkdir()
+    tally, digest = Tally(), hashlib.sha256()
+    try:
+        with (
+            open(folder / "tokens.bin", "wb") as tokens,
+            open(folder / "bounds.bin", "wb") as bounds,
+            tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, leave=False, delay=0.5) as bar,
+        ):
+            bounds.write(np.int64(0).tobytes())
+            for stored in encoder.encode(source, tally):
+                tokens.write(stored.tobytes())
+                digest.update(stored.tobytes())
+                bounds.write(np.int64(tally.tokens).tobytes())
+                bar.update(len(stored))
+        index = {"made": time.time(), "sizes": _sizes(folder), "digest": digest.hexdigest(), "tally": asdict(tally)}
+        (folder / "index.json").write_text(json.dumps(index))  # Last, so an entry without it is unfinished.
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

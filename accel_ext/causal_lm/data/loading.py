@@ -1,0 +1,118 @@
+"""Batches of one fixed shape, for this process, in an order that can be taken up again at any update."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .packing import Row
+from .splits import Splits
+from .tokenizing import token_ids
+
+IGNORED = -100
+
+Batch = dict[str, torch.Tensor]
+
+
+def collate(rows: list[Row], batch_size: int, block_size: int, pad_id: int, packed: bool) -> Batch:
+    """Rows as one batch. Missing rows and positions are padding with no label, so nothing is counted twice."""
+    stored = np.full((batch_size, block_size), ~pad_id, dtype=np.int64)
+    positions = np.empty_like(stored)
+    for index in range(batch_size):
+        at = 0
+        for stretch in rows[index] if index < len(rows) else []:
+            stored[index, at : at + len(stretch)] = stretch
+            positions[index, at : at + len(stretch)] = np.arange(len(stretch))
+            at += len(stretch)
+        positions[index, at:] = np.arange(block_size - at)
+    batch = {"input_ids": token_ids(stored), "labels": np.where(stored < 0, IGNORED, stored)}
+    if packed:
+        batch["position_ids"] = positions
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far training has come through the data."""
+
+    epoch: int = 0
+    rows: int = 0
+
+
+@dataclass
+class Update:
+    """This process's share of one update. The counts are made on the host, so they cost no read from the device."""
+
+    batches: list[Batch]
+    labels: list[int]  # In each of the batches.
+    tokens: int  # Real tokens, on all processes.
+    position: Position  # After this update.
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.position.rows == 0
+
+    def is_due(self, step: int, interval: int | str | None) -> bool:
+        """Whether something that happens every `interval` updates, or each "epoch", follows this one."""
+        return step % interval == 0 if isinstance(interval, int) else interval == "epoch" and self.ends_epoch
+
+
+@dataclass
+class Loader:
+    """Deals rows out to processes. An update holds the same rows however they are spread over processes."""
+
+    data: Splits
+    batch_size: int
+    accumulation: int = 1
+    seed: int = 0
+    rank: int = 0
+    processes: int = 1
+    device: torch.device | None = None
+
+    @property
+    def rows_per_update(self) -> int:
+        return self.batch_size * self.processes * self.accumulation
+
+    @property
+    def updates_per_epoch(self) -> int:
+        """Not known for a stream."""
+        return -(-len(self.data.train) // self.rows_per_update)
+
+    def updates(self, start: Position) -> Generator[Update, None, None]:
+        """Yield updates from `start` on, epoch after epoch, without end."""
+        done = start.rows
+        for epoch in itertools.count(start.epoch):
+            groups = _groups(self.data.epoch(self.seed, epoch, skip=done), self.rows_per_update)
+            for rows, following in itertools.pairwise(itertools.chain(groups, [[]])):
+                done += len(rows)
+                batches = list(self._batches(iter(rows)))
+                yield Update(
+                    batches=[self._to_device(batch) for batch in batches],
+                    labels=[int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches],
+                    tokens=sum(len(stretch) for row in rows for stretch in row),
+                    position=Position(epoch, done) if following else Position(epoch + 1, 0),
+                )
+            done = 0
+
+    def held_out(self) -> Iterator[Batch]:
+        """Yield the held-out rows. Every process gets the same number of batches."""
+        return map(self._to_device, self._batches(self.data.held_out()))
+
+    def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
+        data = self.data
+        for shared in _groups(rows, self.batch_size * self.processes):
+            yield collate(
+                shared[self.rank :: self.processes], self.batch_size, data.block_size, data.pad_id, data.packed
+            )
+
+    def _to_device(self, batch: Batch) -> Batch:
+        if self.device is not None and self.device.type == "cuda":
+            return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in batch.items()}
+        return {name: tensor.to(self.device) for name, tensor in batch.items()}
+
+
+def _groups(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
+    while group := list(itertools.islice(rows, size)):
+        yield group
