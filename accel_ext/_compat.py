@@ -1,0 +1,257 @@
+"""Every use of a private API of torch, Accelerate or transformers. `tests/test_compat.py` pins each one."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.amp.grad_scaler import OptState
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+# Tensors and operators
+
+version_of = attrgetter("_version")
+NORM_BASES = (nn.modules.batchnorm._NormBase,)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def pin_storage_id(tensor: Tensor) -> Any:
+    """An object that keeps `storage_id(tensor)` from being reused, without keeping the memory."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def is_operator(function: Any) -> bool:
+    """False for a higher-order operator, which takes Python functions."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an ATen call changes in place."""
+    schema = operator._schema
+    if not schema.is_mutable:
+        return []
+    values = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+no_function_modes = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide one-off set-up work from the audit and the tape."""
+    with _disable_current_modes(), no_function_modes():
+        yield
+
+
+# GradScaler
+
+
+def scaler_tensors(scaler: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The scale and the growth counter. They are made here, because a graph that made them would reset them."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device)
+    return scaler._scale, scaler._growth_tracker
+
+
+def scaler_rule(scaler: Any) -> tuple[float, float, int]:
+    return scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+
+
+def update_scale(scaler: Any, found_inf: Tensor) -> None:
+    torch._amp_update_scale_(*scaler_tensors(scaler, found_inf.device), found_inf, *scaler_rule(scaler))
+
+
+def scaler_stage(scaler: Any, optimizer: Any) -> str:
+    """`READY`, `UNSCALED` or `STEPPED`, since the last `scaler.update()`."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return "READY" if state is None else state["stage"].name
+
+
+def scaler_found_inf(scaler: Any, optimizer: Any) -> list[Tensor]:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return [] if state is None else list(state["found_inf_per_device"].values())
+
+
+def scaler_record(scaler: Any, optimizer: Any, stage: str, found_inf: Tensor | None = None) -> None:
+    per_device = {} if found_inf is None else {found_inf.device: found_inf}
+    scaler._per_optimizer_states[id(optimizer)] = {"stage": OptState[stage], "found_inf_per_device": per_device}
+
+
+# Optimizers
+
+
+def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
+    return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
+
+
+def mark_optimizer_stepped(optimizer: Any) -> None:
+    """Schedulers warn when they are stepped before `optimizer.step()` has been called."""
+    optimizer._opt_called = True
+
+
+# Modules
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The live dicts of a module's parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def has_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def without_compile_wrapper(module: nn.Module) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def release_ddp_reducer(ddp: DistributedDataParallel, ddp_handler: Any) -> None:
+    """Free DDP's reducer until the wrapper itself is next used for training.
+
+    The reducer holds a second copy of the gradients, and autograd nodes tied to the default stream, which would
+    break a CUDA graph capture.
+    """
+    if "reducer" not in vars(ddp):
+        return
+    state = ddp.__getstate__()
+    del ddp.reducer, ddp.logger
+    gc.collect()
+
+    def rebuild(module: nn.Module, args: Any) -> None:
+        if torch.is_grad_enabled():
+            handle.remove()
+            ddp.__setstate__({**state, **vars(ddp)})
+            if ddp_handler is not None:
+                ddp_handler.register_comm_hook(ddp)
+
+    handle = ddp.register_forward_pre_hook(rebuild)
+
+
+def broadcast_ddp_buffers(ddp: DistributedDataParallel) -> None:
+    """What DDP does before each forward, so that BatchNorm's statistics are the same on every process."""
+    wanted = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
+    if wanted and ddp.modules_buffers:
+        ddp._sync_buffers()
+
+
+# Compiler
+
+
+def dynamo_compile(
+    function: Callable[..., Any], backend: Callable[..., Any], dynamic: bool | None, on_recompile: Callable[..., None]
+) -> Callable[..., Any]:
+    return torch._dynamo.optimize(backend, dynamic=dynamic, guard_fail_fn=on_recompile)(function)
+
+
+def compile_graph(graph: Any, inputs: Any, backend: str, mode: str | None, options: dict[str, Any]) -> Any:
+    from torch._functorch import config as functorch_config
+
+    if backend != "inductor":
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    # fallback_random draws the dropout masks that eager would. Inductor's own CUDA graphs must not nest in ours.
+    patches = {"fallback_random": True, **list_mode_options(mode or "default"), **options, "triton.cudagraphs": False}
+    # A backward compiled on first use would fail too late to fall back.
+    with functorch_config.patch(force_non_lazy_backward_lowering=True):
+        return compile_fx(graph, inputs, config_patches=patches)
+
+
+def compiler_settings() -> Any:
+    """Room for one graph per block shape (a UNet has dozens), for the length of a `with` block."""
+    return torch._dynamo.config.patch(recompile_limit=128, accumulated_recompile_limit=4096)
+
+
+def graph_breaks() -> list[Any]:
+    return torch._dynamo.utils.graph_break_reasons
+
+
+def dynamo_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def is_dynamo_signal(error: Exception) -> bool:
+    """Dynamo steers itself by exceptions, which a backend must let through."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
+
+
+def mark_rows_dynamic(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+# Accelerate
+
+
+def prepared(accelerator: Any, kind: str) -> list[Any]:
+    """The live list of prepared `models`, `optimizers`, `schedulers`, `dataloaders` or `custom_objects`."""
+    return getattr(accelerator, f"_{kind}")
+
+
+def is_prepared(item: Any) -> bool:
+    return getattr(item, "_is_accelerate_prepared", False)
+
+
+def has_load_hooks(accelerator: Any) -> bool:
+    return bool(accelerator._load_model_state_pre_hook)
+
+
+def retype_loader(loader: Any, subclass: type) -> None:
+    """A prepared loader hides `__class__` behind a property, so the plain assignment is refused."""
+    object.__dict__["__class__"].__set__(loader, subclass)
+
+
+# transformers
+
+ATTENTION_NAME = "_attn_implementation_internal"
+LOSS_FUNCTION = "_loss_function"
+
+
+def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:
+    """Names that a transformers or diffusers model asks to keep in fp32 when the rest is `dtype`."""
+    names = list(getattr(module, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16 or hasattr(module, "_internal_dict"):  # diffusers asks it of bf16 as well
+        names += getattr(module, "_keep_in_fp32_modules", None) or ()
+    return names
+
+
+def checkpointing_switch(model: Any) -> Callable[..., None]:
+    """`gradient_checkpointing_enable` is deprecated in transformers 5.27, and its successor is missing in 5.17."""
+    return getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

@@ -1,0 +1,279 @@
+"""The `Accelerator` subclass. It delegates: the work is in `precision`, `optim`, `step` and `checkpoint`."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import accelerate
+import torch
+from accelerate import DistributedType
+from accelerate.utils import DynamoBackend, is_lomo_available
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from . import _compat, distributed
+from ._swap import swapped
+from .checkpoint import loaders
+from .checkpoint.state import Checkpointer
+from .checkpoint.weights import master_state_dict
+from .errors import PrecisionError
+from .optim.engine import Engine, why_not_compact
+from .optim.gradients import Compile
+from .optim.loop import StockLoop
+from .optim.prepared import PreparedOptimizer
+from .precision import bridges
+from .precision.manager import PrecisionManager, parameters_of
+from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
+from .step.arguments import foreign_engine
+from .step.compiler import Compiler
+from .step.modes import resolve_modes
+from .step.regions import compile_in_place
+from .step.step import Step
+from .step.types import StepStats
+
+
+def _plain(optimizer: Any) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer) else optimizer
+
+
+class Accelerator(accelerate.Accelerator):
+    """`accelerate.Accelerator` with a precision policy, `make_step`, and safe checkpoints.
+
+    It takes every stock argument, and `precision_policy`.
+    """
+
+    def __init__(self, *args: Any, precision_policy: PrecisionPolicy | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._extend(precision_policy)
+
+    @classmethod
+    def adopt(
+        cls, accelerator: accelerate.Accelerator, precision_policy: PrecisionPolicy | None = None
+    ) -> "Accelerator":
+        """Turn a stock accelerator that a library made, such as `trainer.accelerator`, into this class, in place."""
+        if _compat.prepared(accelerator, "models") or _compat.prepared(accelerator, "optimizers"):
+            raise ValueError("adopt() must come before the accelerator prepares a model: call it before train().")
+        accelerator.__class__ = cls
+        accelerator._extend(precision_policy)
+        return accelerator
+
+    def _extend(self, policy: PrecisionPolicy | None) -> None:
+        distributed.refuse_separate_ranks(self.num_processes)
+        if policy is not None and not isinstance(policy, PrecisionPolicy):
+            raise TypeError(f"precision_policy must be a PrecisionPolicy, not {type(policy).__name__}.")
+        self.precision_policy = policy or PrecisionPolicy()
+        if (engine := foreign_engine(self)) and self.precision_policy != PrecisionPolicy():
+            raise PrecisionError(f"{engine} owns the dtypes and master weights, so precision_policy cannot be applied.")
+        if self.mixed_precision == "fp16" and self.device.type == "cpu" and not engine:
+            # Stock quietly trains in fp32 here, so that a test on CPU would test nothing.
+            self.native_amp = True
+            self.scaler = torch.amp.GradScaler(
+                "cpu", **(self.scaler_handler.to_kwargs() if self.scaler_handler else {})
+            )
+        self._precision = PrecisionManager(self.precision_policy, AUTOCAST_DTYPES.get(self.mixed_precision))
+        self._loop = StockLoop(self, self._precision, self._update_compiler)
+        self._checkpointer = Checkpointer(self, self._precision, self._loop)
+        self._stock_loop_compiler: Compiler | None = None
+        self._preparing = False
+
+    # Preparing
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        with self._preparation(args):
+            return super().prepare(*args, device_placement=device_placement)
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        with self._preparation([model]):
+            if self.distributed_type == DistributedType.MULTI_CPU:  # DDP refuses a frozen model; GPUs skip it already
+                evaluation_mode = evaluation_mode or not any(p.requires_grad for p in model.parameters())
+            is_new = not _compat.is_prepared(model)
+            result = super().prepare_model(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
+            if is_new and any(isinstance(module, DistributedDataParallel) for module in result.modules()):
+                self._precision.note_ddp(model)
+            return result
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        is_lomo = is_lomo_available() and type(optimizer).__module__.startswith("lomo")
+        if foreign_engine(self) or is_lomo or _compat.is_prepared(optimizer):
+            return super().prepare_optimizer(optimizer, device_placement=device_placement)
+        with self._preparation([optimizer]):
+            engine = Engine(optimizer, _compat.prepared(self, "models"), self._plain_optimizers, self.is_fsdp2)
+            placement = self.device_placement if device_placement is None else device_placement
+            result = PreparedOptimizer(optimizer, placement, self.scaler, self._loop, engine)
+            _compat.prepared(self, "optimizers").append(result)
+            return result
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        return loaders.track(super().prepare_data_loader(data_loader, *args, **kwargs))
+
+    def _plain_optimizers(self) -> list[Optimizer]:
+        return [_plain(optimizer) for optimizer in _compat.prepared(self, "optimizers")]
+
+    @contextlib.contextmanager
+    def _preparation(self, objects: Sequence[Any]) -> Iterator[None]:
+        """Apply the policy before Accelerate moves, wraps or shards anything, once for the outermost call."""
+        models = [self.unwrap_model(o, keep_torch_compile=False) for o in objects if isinstance(o, nn.Module)]
+        given = [_plain(o) for o in objects if isinstance(o, Optimizer)]
+        if self._preparing or foreign_engine(self) or not (models or given):
+            yield
+            return
+        optimizers = [*self._plain_optimizers(), *given]
+        if self.is_fsdp2:
+            distributed.configure_fsdp2(self.state.fsdp_plugin, self.precision_policy)
+        to_cast = list(dict.fromkeys([*models, *self._precision.outdated_by(given)]))
+        self._precision.apply(to_cast, optimizers, self.device, self._compact_obstacle(to_cast, optimizers))
+        if models:
+            self._precision.give_masters_to_strays(given)
+        fresh = [model for model in models if not any(model is known for known in _compat.prepared(self, "models"))]
+        for model in fresh if self.native_amp else ():
+            bridges.control_autocast(model)
+
+        # Stock's regional compilation copies modules, and under FSDP2 it shards the compile wrapper. Either way the
+        # plain model, which a step runs, would no longer be the one that the user holds.
+        plugin = self.state.dynamo_plugin
+        in_place = plugin.backend != DynamoBackend.NO and (plugin.use_regional_compilation or self.is_fsdp2)
+        with swapped([(self, "_preparing", True), *([(plugin, "backend", DynamoBackend.NO)] if in_place else [])]):
+            yield
+        for model in fresh if in_place else ():
+            compile_in_place(model, plugin.to_kwargs())
+        self._precision.track()
+        for optimizer in self._loop.optimizers:
+            optimizer.follow_layout()
+
+    def _compact_obstacle(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
+        if self.is_fsdp2:
+            return "FSDP2 keeps sharded fp32 masters of its own"
+        weights = {p for model in models for p in model.parameters()}
+        reasons = (why_not_compact(o) for o in optimizers if not weights.isdisjoint(parameters_of([o])))
+        return next(filter(None, reasons), None)
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._precision.forget_models()
+        self._loop = self._checkpointer.loop = StockLoop(self, self._precision, self._update_compiler)
+        return super().free_memory(*objects)
+
+    def precision_report(self) -> str:
+        """A table of the prepared models: per submodule, trainable or frozen, dtype before and after, why, bytes."""
+        engine = foreign_engine(self)
+        return f"{engine} owns the dtypes and master weights." if engine else self._precision.report()
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """Run the prepared models in fp32, for validation. Half weights are widened one layer at a time."""
+        if (engine := foreign_engine(self)) or (self.is_fsdp2 and self.mixed_precision != "no"):
+            raise PrecisionError(f"{engine or 'FSDP2'} casts the weights itself, so they cannot run in fp32.")
+        previous, bridges.AutocastControl.disabled = bridges.AutocastControl.disabled, True
+        try:
+            with swapped([(self, "native_amp", False)]), torch.autocast(self.device.type, enabled=False):
+                yield
+        finally:
+            bridges.AutocastControl.disabled = previous
+
+    # A stock loop
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self._loop.before_backward()
+        super().backward(loss, **kwargs)
+
+    def accumulate(self, *models: nn.Module) -> Any:
+        self._precision.check()
+        return super().accumulate(*models)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        ours = [o for o in self._loop.optimizers if optimizer is None or any(_plain(g) is o.optimizer for g in given)]
+        if not ours:
+            super().unscale_gradients(optimizer)
+        self._loop.refuse_to_unscale(ours)
+        self._loop.unscale(ours)
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self._loop.has_compact:
+            norm = self._loop.clip_compact_norm(listed, max_norm, norm_type)
+        else:
+            norm = super().clip_grad_norm_(listed, max_norm, norm_type)
+        self._loop.share_overflow(listed, norm)
+        return norm
+
+    def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        if self._loop.has_compact:
+            self._loop.clip_value([parameters] if isinstance(parameters, Tensor) else parameters, clip_value)
+        else:
+            super().clip_grad_value_(parameters, clip_value)
+
+    def _update_compiler(self) -> Compile:
+        """Compact masters in a stock loop compile their update wherever `compile=None` would."""
+        plugin = self.state.dynamo_plugin
+        if self._stock_loop_compiler is not None:
+            self._stock_loop_compiler.check()
+        elif resolve_modes(None, False, plugin, self.device, False, False)[0].on:
+            self._stock_loop_compiler = Compiler(copy.copy(plugin), False, StepStats(), "the update of compact masters")
+        return self._stock_loop_compiler
+
+    # The step
+
+    def make_step(
+        self,
+        loss_fn: Callable[[Any, Any], Any],
+        model: nn.Module,
+        optimizer: Any,
+        scheduler: Any = None,
+        *,
+        max_grad_norm: float | None = None,
+        compile: bool | None = None,
+        capture: bool | None = None,
+    ) -> Step:
+        """Build the training step: `step(batch)` runs forward, backward and, when a window closes, the update.
+
+        Args:
+            loss_fn: `loss_fn(model, batch)` returns a scalar tensor or a `WeightedLoss`. It runs under autocast.
+            model: A prepared model. `loss_fn` gets it without its DDP or compile wrapper.
+            optimizer: A prepared optimizer, or a list of them.
+            scheduler: A scheduler or a list of them, stepped after each update that is not skipped.
+            max_grad_norm: Clip the joint norm of all gradients to this.
+            compile: `True` compiles or raises, `False` does not, `None` follows the launch profile.
+            capture: The same, for replaying the step as a graph.
+        """
+        step = Step(self, self._precision, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
+        self._checkpointer.add_step(step)
+        return step
+
+    # Checkpoints
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """The plain model's keys, with trainable weights as their fp32 masters."""
+        if foreign_engine(self) or self.is_fsdp2:
+            return super().get_state_dict(model, unwrap=unwrap)
+        return master_state_dict(self.unwrap_model(model, keep_torch_compile=False) if unwrap else model)
+
+    def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Any:
+        """As stock, but atomic and checksummed. Old checkpoints are pruned only once the new one is whole."""
+        stock = super().save_state
+        return self._checkpointer.save(output_dir, lambda folder: stock(folder, safe_serialization, **kwargs))
+
+    def load_state(
+        self,
+        input_dir: str | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        *,
+        allow_process_change: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """As stock, but it checks everything before it changes anything, and runs no pickled code.
+
+        `allow_process_change` accepts a checkpoint from another number of processes. That resume is not exact.
+        """
+        stock = super().load_state
+        strict = kwargs.get("strict", True)
+        self._checkpointer.load(
+            input_dir, lambda folder: stock(folder, load_kwargs, **kwargs), strict, allow_process_change
+        )
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int | None = None) -> Any:
+        """As stock. After `load_state` the rest of the epoch is bit-exact, and `num_batches` defaults to the saved one."""
+        return loaders.resume(dataloader, num_batches, self.device)

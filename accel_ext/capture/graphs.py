@@ -1,0 +1,217 @@
+"""When to warm up, record and replay: one graph per input signature, whichever the backend."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..errors import CaptureError
+from . import inputs, location
+from .audit import PASS_IT_IN, Audit, Hazard
+from .backend import Backend, Function, RecordingFailed
+from .cuda import CudaGraphs
+from .tape import Tape
+
+MAX_SIGNATURES = 16
+_WARM_UP_STEPS = 2  # that agree with each other
+_MAX_DISAGREEMENTS = 2  # one is allowed, for a cache that fills on the first call
+_MAX_CHANGES_IN_A_ROW = 4
+_MAX_CHANGES_WITHOUT_REPLAY = 12
+
+
+class Counts(Protocol):
+    captures: int
+    replays: int
+    uncaptured: int
+
+
+@dataclass
+class _Entry:
+    static_batch: Any
+    static_tensors: list[Tensor]
+    replay: Function | None = None
+    audit: Audit | None = None
+    agreeing_steps: int = 0
+    disagreements: int = 0
+
+
+class Graphs:
+    """`rehearse(batch, audit)` audits a forward pass and undoes it. A compiled step needs that, because the audit
+    runs uncompiled, and a warm-up step must round as every other step does."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        required: bool,
+        counts: Counts,
+        where: str,
+        rehearse: Callable[[Any, Audit], None] | None,
+    ) -> None:
+        self._device = device
+        self._required = required
+        self._counts = counts
+        self._where = where
+        self._rehearse = rehearse
+        self._entries: dict[Hashable, _Entry] = {}
+        self._update: tuple[Hashable, Function | None] | None = None
+        self._changes_in_a_row = 0
+        self._replays_at_changes: deque[int] = deque(maxlen=_MAX_CHANGES_WITHOUT_REPLAY)
+        self.failure: Hazard | None = None
+        self.replaying = False  # stays set if a replay raised half way
+        self.calls_past_cap = 0
+        self.restarts: dict[str, int] = {}
+        self.backend = self._new_backend()
+
+    def _new_backend(self) -> Backend:
+        if self._device.type == "cuda":
+            return CudaGraphs(self._device)
+        return Tape() if self._rehearse is None else Backend()
+
+    @property
+    def captured_signatures(self) -> int:
+        return sum(entry.replay is not None for entry in self._entries.values())
+
+    def note_change(self, change: str | None) -> None:
+        """Called before each step with what the user changed, if anything. Every graph has the old state baked in."""
+        self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
+        if change is None or self.failure is not None:
+            return
+        if self._entries:
+            self.restarts[change] = self.restarts.get(change, 0) + 1
+        self._drop_graphs()
+        if not change.startswith("`"):  # not a variable
+            return
+        self._replays_at_changes.append(self._counts.replays)
+        never_replays = self._replays_at_changes.count(self._counts.replays) == _MAX_CHANGES_WITHOUT_REPLAY
+        if self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW or never_replays:
+            self._fail(Hazard(self._where, f"the loss reads {change}, Python state that keeps changing", PASS_IT_IN))
+
+    def _drop_graphs(self) -> None:
+        self._entries.clear()
+        self._update = None
+        self.backend = self._new_backend()  # a memory pool cannot be used again once its last graph is gone
+
+    def _fail(self, hazard: Hazard) -> None:
+        self._drop_graphs()
+        if self._required:
+            raise CaptureError(f"The step cannot be captured. {hazard} Or pass capture=False.")
+        self.failure = hazard
+        warnings.warn(f"The step runs without graph capture. {hazard}", stacklevel=2)
+
+    def _uncaptured(self, function: Function) -> Any:
+        result = self.backend.run(function)
+        self._counts.uncaptured += 1
+        return result
+
+    def run(self, function: Callable[[Any], Any], batch: Any, settings: Hashable) -> Any:
+        """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
+        self.replaying = False
+        entry = self._entry_for(batch, settings) if self.failure is None else None
+        if entry is None:
+            return self._uncaptured(lambda: function(batch))
+        if entry.replay is not None:
+            self.replaying = True
+            result = entry.replay()
+            self.replaying = False
+            self._counts.replays += 1
+            return result
+
+        def call() -> Any:
+            return function(inputs.map_tensors(lambda tensor: tensor, entry.static_batch))  # it may pop keys
+
+        return self._warm_up(entry, call) if entry.agreeing_steps < _WARM_UP_STEPS else self._record(entry, call)
+
+    def _entry_for(self, batch: Any, settings: Hashable) -> _Entry | None:
+        tensors: list[Tensor] = []
+        try:
+            key = settings, inputs.signature(batch, tensors)
+        except inputs.Unrepeatable as error:
+            self._fail(Hazard(location.here(), str(error), "leave it out of the batch"))
+            return None
+        entry = self._entries.get(key)
+        if entry is None:
+            if len(self._entries) >= MAX_SIGNATURES:
+                self._warn_past_cap()
+                return None
+            entry = self._entries[key] = _Entry(inputs.map_tensors(torch.empty_like, batch), [])
+            inputs.signature(entry.static_batch, entry.static_tensors)
+        for static, tensor in zip(entry.static_tensors, tensors, strict=True):
+            static.copy_(tensor, non_blocking=True)
+        return entry
+
+    def _warn_past_cap(self) -> None:
+        self.calls_past_cap += 1
+        if self.calls_past_cap == 1:
+            warnings.warn(
+                f"{location.here()}: the step has seen over {MAX_SIGNATURES} batch signatures (shapes, dtypes, keys "
+                "and non-tensor values), which is the cap; further ones run uncaptured. Pad batches to a few sizes.",
+                stacklevel=2,
+            )
+
+    def _warm_up(self, entry: _Entry, call: Function) -> Any:
+        audit = Audit(self._device, strict=self._required)
+        if self._rehearse is not None:
+            self._rehearse(entry.static_batch, audit)
+            result = self._uncaptured(call)
+        else:
+            result = self._uncaptured(lambda: self._audited(audit, call))
+        self._judge(entry, audit)
+        return result
+
+    def _audited(self, audit: Audit, function: Function) -> Any:
+        with audit.watching(self._where):
+            return function()
+
+    def _judge(self, entry: _Entry, audit: Audit) -> bool:
+        difference = audit.difference(entry.audit) if entry.audit else None
+        entry.audit = audit
+        entry.agreeing_steps = 1 if difference else entry.agreeing_steps + 1
+        entry.disagreements += difference is not None
+        if audit.hazards:
+            self._fail(audit.hazards[0])
+        elif difference and entry.disagreements >= _MAX_DISAGREEMENTS:
+            self._fail(difference)
+        return not (audit.hazards or difference)
+
+    def _record(self, entry: _Entry, call: Function) -> Any:
+        audit = Audit(self._device, strict=self._required) if self.backend.audits_recording else None
+        recorded = self._try_to_record(call if audit is None else lambda: self._audited(audit, call))
+        if recorded is None:
+            return self._uncaptured(call)
+        replay, result = recorded
+        if audit is None or self._judge(entry, audit):
+            entry.replay, entry.audit = replay, None
+            self._counts.captures += 1
+            self._counts.replays += 1
+        else:
+            self._counts.uncaptured += 1
+        return result
+
+    def _try_to_record(self, function: Function) -> tuple[Function, Any] | None:
+        try:
+            return self.backend.record(function)
+        except RecordingFailed as error:
+            cause = str(error).partition("\n")[0]
+        # Outside the handler, so that the traceback no longer holds the failed capture's memory.
+        self._fail(Hazard(self._where, f"recording the graph failed ({cause})", "see docs/troubleshooting.md"))
+        return None
+
+    def run_update(self, function: Function, settings: Hashable) -> Any:
+        """The update takes no batch and is our own code, so it needs one warm-up and no audit."""
+        if self.failure is not None:
+            return function()
+        if self._update is None or self._update[0] != settings:
+            self._update = settings, None
+            return self.backend.run(function)
+        if (replay := self._update[1]) is not None:
+            return replay()
+        recorded = self._try_to_record(function)
+        if recorded is None:
+            return function()
+        self._update = settings, recorded[0]
+        self._counts.captures += 1
+        return recorded[1]

@@ -1,0 +1,59 @@
+"""Taking a batch apart into its tensors and a hashable signature, and putting it together again."""
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+
+
+class Unrepeatable(Exception):
+    """The batch holds something whose changes a graph could not follow."""
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A copy of `tree` with `function` applied to each tensor. Containers keep their types (`BatchEncoding` too)."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(function, value) for value in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, MutableMapping):
+        result = copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = map_tensors(function, value)
+        return result
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        result = copy.copy(tree)  # type: ignore[assignment]
+        for field in dataclasses.fields(tree):
+            object.__setattr__(result, field.name, map_tensors(function, getattr(tree, field.name)))
+        return result
+    return tree
+
+
+def signature(tree: Any, tensors: list[Tensor]) -> Hashable:
+    """Everything about `tree` that a graph bakes in. Its tensors are appended to `tensors`, in `map_tensors` order."""
+    if isinstance(tree, Tensor):
+        if tree.requires_grad or tree.layout != torch.strided or tree.is_nested:
+            raise Unrepeatable("the batch holds a tensor that is sparse, nested or requires grad")
+        tensors.append(tree)
+        # The stride of a dimension of size 1 means nothing.
+        return tree.shape, tree.dtype, tree.device, None if tree.is_contiguous() else tree.stride()
+    if isinstance(tree, _IMMUTABLE):
+        return type(tree), tree
+    if isinstance(tree, MutableMapping):
+        return type(tree), *((key, signature(value, tensors)) for key, value in tree.items())
+    if isinstance(tree, list | tuple):
+        return type(tree), *(signature(value, tensors) for value in tree)
+    if dataclasses.is_dataclass(tree):
+        return type(tree), *(signature(getattr(tree, field.name), tensors) for field in dataclasses.fields(tree))
+    if getattr(tree, "shape", None) == () and hasattr(tree, "item"):  # a NumPy scalar
+        return type(tree), tree.item()
+    raise Unrepeatable(f"the batch holds a {type(tree).__name__}, which a graph cannot follow; pass it as a tensor")

@@ -1,0 +1,186 @@
+"""The Python state that a graph bakes in, as far as it can be found: module flags, and what the loss refers to."""
+
+import contextlib
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from .. import _compat
+
+_SCALARS = (bool, int, float, str, type(None))
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_MAX_DEPTH = 3
+_MAX_ITEMS = 64
+_MISSING = object()
+_training_of = attrgetter("training")
+
+
+class _Variable(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+
+
+def _all_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _all_code(constant)
+
+
+def _item(name: str, table: Any, key: Any) -> _Variable:
+    def read() -> Any:
+        try:
+            return table[key]
+        except LookupError:
+            return _MISSING
+
+    return _Variable(name, read, functools.partial(table.__setitem__, key))
+
+
+def _cell(name: str, cell: Any) -> _Variable:
+    def read() -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            return _MISSING
+
+    return _Variable(name, read, functools.partial(setattr, cell, "cell_contents"))
+
+
+def _is_library(value: Any) -> bool:
+    return (getattr(value, "__module__", None) or "").partition(".")[0] in ("torch", "accel_ext", "accelerate")
+
+
+class PythonState:
+    """Finds closure variables, globals and attributes that `loss_fn` names, and the modules that it can reach."""
+
+    def __init__(self, loss_fn: Callable[..., Any], models: Sequence[nn.Module]) -> None:
+        self._loss_fn = loss_fn
+        self._models = models
+        self._survey()
+
+    def _survey(self) -> None:
+        self._variables: list[_Variable] = []
+        self._lists: list[list[Any]] = []
+        self.roots: list[nn.Module] = []
+        self._visited: set[int] = set()
+        self._attribute_names: set[str] = set()
+        self._explore(self._loss_fn, "loss_fn", 0)
+        for model in self._models:
+            self._explore(model, "model", 1)
+        self.modules = list(dict.fromkeys(module for root in self.roots for module in root.modules()))
+        self._dropouts = [module for module in self.modules if isinstance(module, _DROPOUTS)]
+        self._members = [table for module in self.modules for table in _compat.member_tables(module) if table]
+        self._hooks = [table for module in self.modules for table in _compat.forward_hook_tables(module)]
+        self._structure = self._current_structure()
+        self._flags = self._current_flags()
+        self.settle()
+
+    def _watch(self, variable: _Variable, depth: int) -> None:
+        self._variables.append(variable)
+        self._explore(variable.read(), variable.name, depth + 1)
+
+    def _explore(self, value: Any, name: str, depth: int) -> None:
+        if isinstance(value, (*_SCALARS, Tensor, ModuleType)) or id(value) in self._visited:
+            return
+        self._visited.add(id(value))
+        if isinstance(value, nn.Module):
+            self.roots.append(value)
+        if depth > _MAX_DEPTH:
+            return
+        if isinstance(value, functools.partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                self._explore(part, name, depth)
+        elif isinstance(value, MethodType):
+            self._explore(value.__func__, name, depth)
+            self._explore(value.__self__, "self", depth)
+        elif isinstance(value, FunctionType):
+            self._explore_function(value, depth)
+        elif isinstance(value, dict | list | tuple):
+            if isinstance(value, list):
+                self._lists.append(value)
+            for key in (list(value) if isinstance(value, dict) else range(len(value)))[:_MAX_ITEMS]:
+                if isinstance(value, tuple):
+                    self._explore(value[key], name, depth + 1)
+                else:
+                    self._watch(_item(f"{name}[{key!r}]", value, key), depth)
+        elif isinstance(value, type):
+            for key in self._attribute_names.intersection(vars(value)) if not _is_library(value) else ():
+                if isinstance(vars(value)[key], _SCALARS):
+                    read, write = functools.partial(getattr, value, key), functools.partial(setattr, value, key)
+                    self._watch(_Variable(f"{name}.{key}", read, write), depth)
+        elif isinstance(getattr(value, "__dict__", None), dict):
+            self._explore_object(value, name, depth)
+
+    def _explore_object(self, value: Any, name: str, depth: int) -> None:
+        if callable(value) and not type(value).__module__.startswith(("transformers", "diffusers", "peft")):
+            method = inspect.getattr_static(
+                type(value), "forward" if isinstance(value, nn.Module) else "__call__", None
+            )
+            self._explore(method, name, depth)
+        for key in sorted(self._attribute_names.intersection(vars(value))):
+            if key not in ("training", "forward"):
+                self._watch(_item(f"{name}.{key}", vars(value), key), depth)
+
+    def _explore_function(self, function: FunctionType, depth: int) -> None:
+        if _is_library(function):
+            return
+        codes = list(_all_code(function.__code__))
+        self._attribute_names.update(name for code in codes for name in code.co_names)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._watch(_cell(name, cell), depth)
+        loads = {i.argval for code in codes for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+        for name in sorted(loads.intersection(function.__globals__)):
+            self._watch(_item(name, function.__globals__, name), depth)
+        for default in function.__defaults__ or ():
+            self._explore(default, "a default argument", depth + 1)
+
+    def _current_structure(self) -> list[Any]:
+        return [*chain.from_iterable(map(dict.values, self._members)), None]
+
+    def _current_flags(self) -> tuple[Any, ...]:
+        return list(map(_training_of, self.modules)), [m.p for m in self._dropouts], sum(map(len, self._hooks))
+
+    def settle(self) -> None:
+        """Accept what the loss function did to its own variables while it ran."""
+        self._values = [variable.read() for variable in self._variables]
+
+    def changed(self) -> str | None:
+        """What the user changed since the last step, in words."""
+        change = None
+        for variable, before in zip(self._variables, self._values, strict=True):
+            now = variable.read()
+            if now is not before and not (isinstance(now, _SCALARS) and type(now) is type(before) and now == before):
+                change = f"`{variable.name}`"
+        members = chain(chain.from_iterable(map(dict.values, self._members)), (None,))
+        if not all(map(is_, members, self._structure)):
+            change = "a module's parameters, buffers or children"
+        elif self._current_flags() != self._flags:
+            change = "a module's training mode, dropout rate or hooks"
+        if change is not None:
+            self._survey()
+        return change
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        values = [variable.read() for variable in self._variables]
+        tables = [(table, dict(table)) for table in self._members]
+        lists = [(items, list(items)) for items in self._lists]
+        try:
+            yield
+        finally:
+            for items, saved_items in lists:
+                items[:] = saved_items
+            for table, saved in tables:
+                table.update(saved)
+            for variable, value in zip(self._variables, values, strict=True):
+                if value is not _MISSING and variable.read() is not value:
+                    variable.write(value)

@@ -1,0 +1,99 @@
+"""Attention masks that never read from the device, and no mask at all for a plain causal batch.
+
+transformers inspects the batch to decide whether it can drop the mask. Under capture it cannot look, so it builds a
+dense mask, which costs the flash kernel. Here the batch's keys decide instead. Only the mask is ours: attention is
+still the model's own function, so a block that is recomputed in backward does the same.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from .. import _compat
+from .._swap import swapped
+
+_NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
+
+
+class _Batch(NamedTuple):
+    is_padded: bool
+    documents: Tensor | None  # [batch, tokens]: which packed document each token belongs to
+
+
+_batch: ContextVar[_Batch] = ContextVar("batch")
+
+
+def _boolean_mask(may_skip: bool, **arguments: Any) -> Tensor | None:
+    batch = _batch.get()
+    window = arguments.get("local_size")
+    fits_window = window is None or arguments["kv_length"] <= window
+    is_causal = arguments.get("allow_is_causal_skip", True) and fits_window
+    if may_skip and is_causal and not batch.is_padded and batch.documents is None:
+        return None
+    arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    mask = sdpa_mask(**arguments)
+    if batch.documents is not None:
+        mask = mask & (batch.documents[:, None, :, None] == batch.documents[:, None, None, :])
+    return mask
+
+
+def _mask_for_sdpa(**arguments: Any) -> Tensor | None:
+    return _boolean_mask(True, **arguments)
+
+
+def _mask_for_eager(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor:
+    mask = _boolean_mask(False, **arguments)
+    assert mask is not None
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, torch.finfo(dtype).min)
+
+
+def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Each model defines its own, beside its attention class."""
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
+
+
+AttentionInterface.register(_NAMES["sdpa"], AttentionInterface()["sdpa"])
+AttentionInterface.register(_NAMES["eager"], _eager_attention)
+AttentionMaskInterface.register(_NAMES["sdpa"], _mask_for_sdpa)
+AttentionMaskInterface.register(_NAMES["eager"], _mask_for_eager)
+
+
+def can_serve(model: Any) -> bool:
+    """Whether the model goes through transformers' attention interface with an implementation that takes a mask."""
+    config = model.config
+    return (
+        getattr(config, _compat.ATTENTION_NAME, None) in _NAMES
+        and model.is_backend_compatible()
+        and config.get_text_config() is config
+        and not getattr(config, "reorder_and_upcast_attn", False)  # GPT-2 looks for the name "eager"
+    )
+
+
+def _documents(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    if attention_mask is None:
+        starts = position_ids.diff(dim=-1, prepend=position_ids[:, :1] - 1) != 1
+    else:  # padding has arbitrary positions
+        starts = (position_ids == 0) & attention_mask.bool()
+    return starts.cumsum(dim=-1)
+
+
+@contextlib.contextmanager
+def static_masks(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the inputs with which to call the model."""
+    input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+    documents = None if positions is None else _documents(positions.expand_as(input_ids), mask)
+    name = _NAMES[getattr(model.config, _compat.ATTENTION_NAME)]
+    token = _batch.set(_Batch(mask is not None, documents))
+    try:
+        with swapped([(model.config, _compat.ATTENTION_NAME, name)]):
+            # Given no mask, transformers reads position_ids from the device to look for packing.
+            yield {**inputs, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask}
+    finally:
+        _batch.reset(token)

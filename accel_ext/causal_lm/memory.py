@@ -1,0 +1,205 @@
+"""A memory plan from a config alone: the real forward and backward, on tensors that have shapes but no data."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from .. import _compat
+from ..capture.audit import tensors_in
+from ..precision import casting
+from ..precision.layout import GIB, LAYOUTS, card_memory
+from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
+from ..precision.report import format_table
+from ..step.context import StepContext, current_step
+from .chunked import planned_device
+from .loss import causal_lm_loss
+
+USABLE_SHARE = 0.93  # the CUDA context, library workspaces and fragmentation take the rest
+
+
+def enable_activation_checkpointing(model: Any) -> None:
+    """Recompute each block's activations in backward. It works in every step mode, and with frozen embeddings."""
+    _compat.checkpointing_switch(model)({"use_reentrant": False})
+
+
+class LiveBytes(_compat.TorchDispatchMode):
+    """Counts the bytes of the tensors made inside the block that are still alive. Real and fake ones alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = self.largest = 0
+        self._counted: set[int] = set()
+
+    def _freed(self, identity: int, size: int) -> None:
+        self._counted.discard(identity)
+        self.now -= size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = set(map(_compat.storage_id, tensors_in(args, kwargs)))
+        for tensor in tensors_in(result):
+            identity, storage = _compat.storage_id(tensor), tensor.untyped_storage()
+            if identity not in known and identity not in self._counted:
+                self._counted.add(identity)
+                weakref.finalize(storage, self._freed, identity, storage.nbytes())
+                self.now += storage.nbytes()
+                self.peak, self.largest = max(self.peak, self.now), max(self.largest, storage.nbytes())
+        return result
+
+
+@dataclass(frozen=True)
+class PlanRow:
+    """Bytes, for one layout of the masters. `activations` is the peak of everything that is not state."""
+
+    layout: str
+    checkpointing: bool
+    weights: int
+    masters: int
+    gradients: int
+    moments: int
+    activations: int
+    largest_tensor: int
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        return self.weights, self.masters, self.gradients, self.moments, self.activations
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    rows: tuple[PlanRow, ...]
+    capacity: int
+    batch_size: int
+    block_size: int
+    mixed_precision: str
+
+    def fits(self, row: PlanRow) -> bool:
+        return row.total <= USABLE_SHARE * self.capacity
+
+    def __str__(self) -> str:
+        table = [
+            ("layout", "checkpointing", "weights", "masters", "gradients", "moments", "activations", "total", "fits")
+        ]
+        for row in self.rows:
+            sizes = (f"{size / GIB:.2f}" for size in (*row.parts, row.total))
+            table.append((row.layout, "on" if row.checkpointing else "off", *sizes, "yes" if self.fits(row) else "no"))  # type: ignore[arg-type]
+        title = f"Memory plan in GiB of tensors, for {self.batch_size} x {self.block_size} tokens in {self.capacity / GIB:.2f} GiB"
+        note = "\nThe compact rows assume bf16: that layout needs mixed precision." * (self.mixed_precision == "no")
+        return f"{title}\n{format_table(table)}{note}"
+
+    def _flags(self, row: PlanRow) -> str:
+        flags = [f"--master_weights {row.layout}"]
+        flags += ["--mixed_precision bf16"] * (row.layout == "compact" and self.mixed_precision == "no")
+        flags += ["--gradient_checkpointing"] * row.checkpointing
+        return " ".join(flags)
+
+    def advice(self) -> str:
+        """The recipe's options that would fit."""
+        fitting = [f"{self._flags(row)} ({row.total / GIB:.2f} GiB)" for row in self.rows if self.fits(row)]
+        if fitting:
+            return f"Options that would fit in {self.capacity / GIB:.2f} GiB: {'; '.join(fitting)}."
+        best = min(self.rows, key=lambda row: row.total)
+        room = USABLE_SHARE * self.capacity - (best.total - best.activations)
+        batch_size = int(self.batch_size * room / best.activations)
+        if batch_size >= 1:
+            return (
+                f"This would fit: {self._flags(best)} --per_device_train_batch_size {batch_size}, with more "
+                "--gradient_accumulation_steps."
+            )
+        return (
+            f"Nothing fits: the least is {best.total / GIB:.2f} GiB. Train fewer weights (--lora_rank), lower "
+            "--block_size, or shard over several GPUs with the FSDP2 profile."
+        )
+
+
+def _plan_row(
+    build: Callable[[], nn.Module], shape: tuple[int, int], dtype: torch.dtype | None, layout: str, checkpointing: bool
+) -> PlanRow:
+    with torch.device("meta"):
+        model = build()
+    if checkpointing:
+        enable_activation_checkpointing(model)
+    trained = {p for p in model.parameters() if p.requires_grad}
+    decisions = casting.decide(model, PrecisionPolicy(), dtype, trained, use_compact=layout == "compact")
+    state = [0, 0, 0, 0]
+    with _compat.FakeTensorMode(allow_non_fake_inputs=True):
+        fakes: dict[Tensor, nn.Parameter] = {}
+        for d in decisions:
+            sizes = LAYOUTS["compact" if d.is_compact else "fp32"] if d.trainable else (d.after.itemsize, 0, 0, 0)
+            state = [total + size * d.parameter.numel() for total, size in zip(state, sizes, strict=True)]
+            fakes[d.parameter] = fake = nn.Parameter(torch.empty(d.parameter.shape, dtype=d.after), d.trainable)
+            fake.grad = torch.empty_like(fake) if d.trainable else None
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, fakes[parameter])
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        ids = torch.zeros(shape, dtype=torch.long)
+        token = current_step.set(StepContext(None, torch.ones(())))
+        try:
+            with LiveBytes() as live:
+                with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
+                    loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
+                loss.backward()
+        finally:
+            current_step.reset(token)
+    return PlanRow(layout, checkpointing, state[0], state[1], state[2], state[3], live.peak, live.largest)
+
+
+def plan_memory(
+    config: Any,
+    *,
+    batch_size: int,
+    block_size: int,
+    mixed_precision: str = "no",
+    adapt: Callable[[Any], Any] | None = None,
+    device: str = "cuda",
+    capacity: int | None = None,
+) -> MemoryPlan:
+    """Plan one uncompiled AdamW step, for each layout of the masters, with and without activation checkpointing.
+
+    Args:
+        config: A transformers config. No weights are needed.
+        adapt: Adds adapters to the model or freezes parts of it, and returns it.
+        device: `"cuda"` or `"cpu"`: the kind of device to plan for, which need not be present.
+        capacity: Bytes available. By default those of this GPU, or else of the host.
+    """
+    config = copy.deepcopy(config)
+    if device != "cpu":
+        # A GPU's flash kernel does attention dropout itself. The CPU's would fall back to a tokens x tokens tensor.
+        for key in ("attn_pdrop", "attention_dropout"):
+            if hasattr(config, key):
+                setattr(config, key, 0.0)
+    if capacity is None:
+        has_card = device != "cpu" and torch.cuda.is_available()
+        capacity = card_memory(torch.device("cuda" if has_card else "cpu")) or psutil.virtual_memory().total
+
+    def build() -> nn.Module:
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+        return model if adapt is None else adapt(model)
+
+    dtype = AUTOCAST_DTYPES.get(mixed_precision)
+    plan = functools.partial(_plan_row, build, (batch_size, block_size))
+    token = planned_device.set(device)
+    try:
+        with torch.random.fork_rng([]):
+            rows = [
+                plan(dtype or (torch.bfloat16 if layout == "compact" else None), layout, checkpointing)
+                for layout in LAYOUTS
+                for checkpointing in (False, True)
+            ]
+    finally:
+        planned_device.reset(token)
+    return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision)

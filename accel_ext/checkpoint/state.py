@@ -1,0 +1,247 @@
+"""`save_state` and `load_state`: stock's files, written atomically, and one more file per process."""
+
+import contextlib
+import copy
+import os
+import shutil
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from safetensors import SafetensorError
+
+from .. import _compat
+from .._swap import swapped
+from ..distributed import all_or_none
+from ..errors import CheckpointError
+from ..optim.loop import StockLoop
+from ..precision import compact
+from ..precision.manager import PrecisionManager, parameters_of
+from ..step.arguments import foreign_engine
+from ..step.step import Step
+from . import folders, loaders, preflight, shards
+from .weights import unshare_storage
+
+_AUTOMATIC_PREFIX = "checkpoint_"
+_WRITE_ERRORS = (
+    OSError,
+    RuntimeError,
+    SafetensorError,
+    CheckpointError,
+)  # torch.save reports a full disk as RuntimeError
+
+
+class Checkpointer:
+    def __init__(self, accelerator: Any, precision: PrecisionManager, loop: StockLoop) -> None:
+        self._accelerator = accelerator
+        self._precision = precision
+        self.loop = loop
+        self._step_references: list[weakref.ref[Step]] = []
+        self._unclaimed: list[dict[str, Any]] = []  # loaded states of steps that have not been made yet
+
+    def _prepared(self, kind: str) -> list[Any]:
+        return _compat.prepared(self._accelerator, kind)
+
+    def _steps(self) -> list[Step]:
+        return [step for reference in self._step_references if (step := reference()) is not None]
+
+    def add_step(self, step: Step) -> None:
+        self._step_references.append(weakref.ref(step))
+        if self._unclaimed:
+            step.load_state_dict(self._unclaimed.pop(0))
+
+    def _rank_file(self, folder: Path) -> Path:
+        return folder / f"accel_ext_rank_{self._accelerator.process_index}.pt"
+
+    def _without_shards(self, hide: bool) -> Any:
+        """Keep stock from saving or loading the models and optimizers."""
+        return swapped([(self._accelerator, f"_{kind}", []) for kind in ("models", "optimizers") if hide])
+
+    # Saving
+
+    def save(self, output_dir: str | None, stock_save: Callable[[str], Any]) -> Path:
+        accelerator, project = self._accelerator, self._accelerator.project_configuration
+        automatic = project.automatic_checkpoint_naming
+        if automatic:
+            target = Path(accelerator.project_dir, "checkpoints", f"{_AUTOMATIC_PREFIX}{project.iteration}")
+        elif output_dir is None:
+            raise ValueError(
+                "save_state needs an output_dir, or ProjectConfiguration(automatic_checkpoint_naming=True)."
+            )
+        else:
+            target = Path(output_dir)
+        self.loop.settle()
+        staging = self._stage(target, automatic)
+        iteration = project.iteration
+
+        def write() -> None:
+            staging.mkdir(parents=True, exist_ok=True)
+            with swapped([(project, "automatic_checkpoint_naming", False)]), self._without_shards(accelerator.is_fsdp2):
+                stock_save(str(staging))
+            torch.save(self._rank_state(), self._rank_file(staging))
+
+        def commit(is_writer: bool) -> None:
+            if is_writer and staging.is_dir():
+                folders.commit(staging, target, {"num_processes": accelerator.num_processes})
+                if automatic and project.total_limit is not None:
+                    folders.prune_checkpoints(target.parent, project.total_limit, _AUTOMATIC_PREFIX, newest=target)
+
+        try:
+            self._together(write, target)
+            self._together(lambda: commit(accelerator.is_main_process), target)
+            # A node that does not share the main process's disk still has its own files to commit.
+            self._together(lambda: commit(accelerator.is_local_main_process), target)
+        except BaseException:
+            project.iteration = iteration
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        return target
+
+    def _together(self, action: Callable[[], Any], target: Path) -> Any:
+        def wrap(cause: str) -> Exception:
+            return CheckpointError(
+                f"Could not write {target} (is the disk full?): {cause}. Earlier checkpoints are intact."
+            )
+
+        return all_or_none(action, _WRITE_ERRORS, wrap)
+
+    def _stage(self, target: Path, automatic: bool) -> Path:
+        def clear() -> None:
+            if self._accelerator.is_local_main_process:
+                folders.finish_commit(target)
+                shutil.rmtree(folders.staging_folder(target), ignore_errors=True)
+
+        exists, staging = broadcast_object_list([target.exists(), folders.staging_folder(target)])
+        if automatic and exists:
+            raise CheckpointError(
+                f"Checkpoint directory {target} already exists. Set accelerator.project_configuration.iteration to the "
+                "number to continue from."
+            )
+        if any(step.in_window for step in self._steps()) and self._accelerator.is_fsdp2:
+            raise CheckpointError("Under FSDP2, save between updates: a half-accumulated gradient cannot be saved.")
+        self._together(clear, target)
+        return staging
+
+    def _rank_state(self) -> dict[str, Any]:
+        accelerator, steps = self._accelerator, self._steps()
+        state = {
+            "steps": [step.state_dict() for step in steps],
+            "loaders": [loaders.loader_state(loader) for loader in self._prepared("dataloaders")],
+            "skips": self.loop.skips.in_a_row,
+            "gradients": [],
+        }
+        if accelerator.is_fsdp2:
+            state["shards"] = shards.local_state(self._prepared("models"), self._prepared("optimizers"))
+        elif not accelerator.sync_gradients or any(step.in_window for step in steps):
+            state["gradients"] = [p.grad for p in parameters_of(self.loop.optimizers)]
+        return state
+
+    # Loading
+
+    def load(self, input_dir: str | None, stock_load: Callable[[str], Any], strict: bool, any_processes: bool) -> None:
+        accelerator = self._accelerator
+        folder = self._find(input_dir)
+        # One process per node finishes a commit that a kill interrupted and reads the checksums; then all may read.
+        all_or_none(
+            lambda: accelerator.is_local_main_process and folders.verify(folder), (CheckpointError,), CheckpointError
+        )
+        state = all_or_none(lambda: self._preflight(folder, strict, any_processes), (CheckpointError,), CheckpointError)
+
+        for step in self._steps():
+            step.discard_window()
+        with contextlib.ExitStack() as stack:
+            for model in self._prepared("models") if not foreign_engine(accelerator) else ():
+                stack.enter_context(model.register_state_dict_post_hook(unshare_storage))
+            models, optimizers = self._prepared("models"), self._prepared("optimizers")
+            with self._without_shards("shards" in state):
+                stock_load(str(folder))
+        if "shards" in state:
+            shards.load_local_state(state["shards"], models, optimizers)
+        self._precision.accept_writes()
+        compact.restored_remainders.clear()
+        if state:
+            self._restore(state)
+        project = accelerator.project_configuration
+        number = folder.name.removeprefix(_AUTOMATIC_PREFIX)
+        if input_dir is None and number.isdigit():  # stock would stop at the next save, on a name that exists
+            project.iteration = max(project.iteration, int(number) + 1)
+
+    def _find(self, input_dir: str | None) -> Path:
+        if input_dir is not None:
+            folder = Path(os.path.expanduser(input_dir))
+            if not folder.is_dir():
+                raise CheckpointError(f"Tried to find {folder} but folder does not exist")
+            return folder
+        if not self._accelerator.project_configuration.automatic_checkpoint_naming:
+            raise CheckpointError("No input_dir provided and automatic checkpoint naming is disabled.")
+        parent = Path(self._accelerator.project_dir, "checkpoints")
+        found = folders.latest_checkpoint(parent, _AUTOMATIC_PREFIX) if self._accelerator.is_main_process else None
+        if (latest := broadcast_object_list([found])[0]) is None:
+            raise CheckpointError(f"There is no whole checkpoint in {parent}.")
+        return latest
+
+    def _preflight(self, folder: Path, strict: bool, any_processes: bool) -> dict[str, Any]:
+        """Returns this process's own state, which is empty for a checkpoint of stock Accelerate."""
+        accelerator = self._accelerator
+        saved_processes = folders.process_count(folder)
+        changed = saved_processes not in (None, accelerator.num_processes)
+        if changed and foreign_engine(accelerator) is None and not any_processes:
+            raise CheckpointError(
+                f"The checkpoint {folder} was written by {saved_processes} process(es) and there are now "
+                f"{accelerator.num_processes}. Each has its own random state and share of the data, so the run could "
+                f"not continue as it was. Launch {saved_processes}, or pass allow_process_change=True."
+            )
+        is_ours = (folder / folders.MANIFEST).is_file()
+        state = preflight.read(self._rank_file(folder)) if is_ours and not changed else {}
+        if not changed:
+            preflight.read(folder / f"random_states_{accelerator.process_index}.pkl")
+        names = [
+            preflight.numbered(folder, "scheduler", i, ".bin").name for i in range(len(self._prepared("schedulers")))
+        ]
+        names += ["scaler.pt"] if accelerator.scaler is not None else []
+        custom = sorted(path.name for path in folder.glob("custom_checkpoint_*.pkl"))
+        if len(custom) != len(self._prepared("custom_objects")):
+            raise CheckpointError(
+                f"The checkpoint {folder} holds {len(custom)} custom states, but {len(self._prepared('custom_objects'))} "
+                "objects are registered for checkpointing."
+            )
+        for name in custom if foreign_engine(accelerator) else (*custom, *names):
+            preflight.read(folder / name)
+        preflight.check_sharded_indexes(folder)
+        self._check_models_and_optimizers(folder, state, strict, is_ours)
+        return state
+
+    def _check_models_and_optimizers(self, folder: Path, state: dict[str, Any], strict: bool, is_ours: bool) -> None:
+        accelerator, models, optimizers = self._accelerator, self._prepared("models"), self._prepared("optimizers")
+        if is_ours and accelerator.is_fsdp2 != ("shards" in state):
+            raise CheckpointError(
+                f"The checkpoint {folder} cannot be loaded: FSDP2 shards load only under FSDP2 with the same number of "
+                "processes, and whole weights only without it. Carry the weights over with get_state_dict."
+            )
+        if "shards" in state:
+            for model, saved in zip(models, state["shards"]["models"], strict=True):
+                shapes = {name: tuple(value.shape) for name, value in saved.items()}
+                preflight.check_shapes(folder, shapes, shards.local_weights(model), strict=True)
+            for optimizer, saved in zip(optimizers, state["shards"]["optimizers"], strict=True):
+                preflight.check_optimizer(folder, saved, optimizer)
+        elif not accelerator.is_fsdp2 and not foreign_engine(accelerator):
+            preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
+            for index, optimizer in enumerate(optimizers):
+                saved = preflight.read(preflight.numbered(folder, "optimizer", index, ".bin"))
+                preflight.check_optimizer(folder, saved, optimizer)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        for parameter, gradient in zip(parameters_of(self.loop.optimizers), state["gradients"], strict=False):
+            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+        # Copied, so that nothing keeps the file mapped.
+        state = copy.deepcopy({name: state[name] for name in ("steps", "loaders", "skips")})
+        steps = self._steps()
+        for step, saved in zip(steps, state["steps"], strict=False):
+            step.load_state_dict(saved)
+        self._unclaimed = state["steps"][len(steps) :]
+        for loader, saved in zip(self._prepared("dataloaders"), state["loaders"], strict=False):
+            loaders.load_loader_state(loader, saved)
+        self.loop.restart(state["skips"])

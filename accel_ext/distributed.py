@@ -1,0 +1,46 @@
+"""What several processes need beyond stock Accelerate."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from .errors import PrecisionError
+from .precision.policy import HALF_DTYPES, PrecisionPolicy
+
+
+def refuse_separate_ranks(num_processes: int) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if launched > 1 and num_processes == 1:
+        raise RuntimeError(
+            f"{launched} processes were launched but did not join one group, so each would act as the main process. "
+            "Without GPUs, set ACCELERATE_USE_CPU=true or pass Accelerator(cpu=True); or launch with --num_processes 1."
+        )
+
+
+def configure_fsdp2(plugin: Any, policy: PrecisionPolicy) -> None:
+    """Reduce in fp32. Stock reduces in the half dtype, which loses more with every rank."""
+    current = plugin.mixed_precision_policy
+    if current is None or current.param_dtype not in HALF_DTYPES:
+        return
+    if policy.keep_fp32:
+        raise PrecisionError("keep_fp32 cannot be honoured under FSDP2, which casts every weight that it gathers.")
+    plugin.mixed_precision_policy = dataclasses.replace(current, reduce_dtype=torch.float32)
+
+
+def all_or_none(
+    action: Callable[[], Any], errors: tuple[type[Exception], ...], wrap: Callable[[str], Exception]
+) -> Any:
+    """Run `action` on every process. If it fails on one it raises on all, so that none waits for the others."""
+    result, cause = None, None
+    try:
+        result = action()
+    except errors as error:
+        cause = error
+    messages = [message for message in gather_object([None if cause is None else str(cause)]) if message is not None]
+    if messages:
+        raise wrap(messages[0]) from cause
+    return result

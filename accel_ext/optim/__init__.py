@@ -1,0 +1,1 @@
+"""Optimizer updates over flat buffers, with hyperparameters on the device."""

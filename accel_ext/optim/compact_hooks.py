@@ -1,0 +1,55 @@
+"""Hooks that keep the user's own optimizer object honest once its weights have compact masters."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _compat
+from ..errors import PrecisionError
+from ..precision import compact
+from ..precision.manager import parameters_of
+
+REMAINDER = "remainder"
+
+
+def refuse_plain_step(*_: Any) -> None:
+    raise PrecisionError(
+        "These weights have compact masters, which this optimizer's own step() would bypass. Step the optimizer "
+        "that prepare() returned."
+    )
+
+
+def _add_remainders(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """With these, `model.state_dict()` and `optimizer.state_dict()` together hold the whole masters."""
+    for index, parameter in enumerate(parameters_of([optimizer])):
+        if index in saved["state"] and parameter in compact.remainders:
+            saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainders[parameter]}
+
+
+def install(optimizer: Optimizer) -> None:
+    if refuse_plain_step in _compat.step_hooks(optimizer):
+        return
+    withheld: dict[torch.Tensor, dict[str, Any]] = {}
+
+    def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """torch would cast the moments and remainders to the weight's half dtype."""
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        pairs = zip(keys, parameters_of([optimizer]), strict=False)  # torch reports a mismatch itself
+        withheld.clear()
+        withheld.update({p: dict(saved["state"][key]) for key, p in pairs if key in saved["state"]})
+        return {**saved, "state": {}}
+
+    def restore_state(_: Optimizer) -> None:
+        for parameter, state in withheld.items():
+            remainder = state.pop(REMAINDER, None)
+            if remainder is not None and parameter in compact.remainders:
+                compact.remainders[parameter].copy_(remainder)
+                compact.restored_remainders[parameter] = True
+            optimizer.state[parameter] = state
+        withheld.clear()
+
+    optimizer.register_step_pre_hook(refuse_plain_step)
+    optimizer.register_state_dict_post_hook(_add_remainders)
+    optimizer.register_load_state_dict_pre_hook(withhold_state)
+    optimizer.register_load_state_dict_post_hook(restore_state)

@@ -1,0 +1,147 @@
+"""One optimizer's gradient buffers and update, rebuilt when the user changes what it trains."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from .. import _compat
+from ..errors import PrecisionError
+from ..precision import compact
+from ..precision.manager import parameters_of
+from ..precision.policy import HALF_DTYPES
+from .compact_hooks import refuse_plain_step
+from .flat import hide_shared_storage
+from .fused import FusedUpdate
+from .gradients import FlatGradients, ShardedGradients
+from .hyperparameters import rule_of
+
+_params_of = itemgetter("params")
+
+
+def why_not_fused(optimizer: Optimizer, kinds: tuple[type, ...] = (AdamW, Adam, SGD)) -> str | None:
+    """A subclass may update differently, so the type must be exact."""
+    name = type(optimizer).__name__
+    if type(optimizer) not in kinds:
+        return f"{name} is not torch.optim's {' or '.join(kind.__name__ for kind in kinds)}"
+    if rule_of(optimizer) is None:
+        return f"{name} has amsgrad, maximize or differentiable set"
+    if any(hook is not refuse_plain_step for hook in _compat.step_hooks(optimizer)):
+        return f"{name} has step hooks"
+    return None
+
+
+def why_not_compact(optimizer: Optimizer) -> str | None:
+    return why_not_fused(optimizer, (AdamW, Adam))
+
+
+class Engine:
+    """`models` and `optimizers` give everything that is prepared, so that shared weights are left where they are."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        models: Sequence[nn.Module],
+        optimizers: Callable[[], Sequence[Optimizer]],
+        sharded: bool,
+    ) -> None:
+        self.optimizer = optimizer
+        self._models = models
+        self._optimizers = optimizers
+        self._sharded = sharded
+        self.builds = 0
+        self.parameters: list[Tensor] = []
+        self.gradients: FlatGradients | ShardedGradients = FlatGradients([])
+        self.fused: FusedUpdate | None = None
+        self.obstacle: str | None = None
+        self.window_owner: object = None  # the step whose open window these gradients belong to
+        self.holds_old_gradients = False
+        self._outline: tuple[object, ...] = ()
+        self._placement: list[tuple[int, torch.dtype]] = []
+        self._sparse: set[Tensor] = set()
+
+    def _current_outline(self) -> tuple[object, ...]:
+        return list(map(len, map(_params_of, self.optimizer.param_groups))), len(_compat.step_hooks(self.optimizer))
+
+    def _current_placement(self) -> list[tuple[int, torch.dtype]]:
+        return [(p.data_ptr(), p.dtype) for p in self.parameters]
+
+    def refresh(self, weights_may_have_changed: bool) -> None:
+        """Build the buffers on first use, and again if weights were added, unfrozen or moved."""
+        outline = self._current_outline()
+        if outline == self._outline and not weights_may_have_changed:
+            return
+        known = set(self.parameters)
+        wanted = list(dict.fromkeys(p for p in parameters_of([self.optimizer]) if p.requires_grad or p in known))
+        if outline != self._outline or set(wanted) != known or self._current_placement() != self._placement:
+            self.parameters = wanted
+            self.rebuild()
+
+    @torch.no_grad()
+    def rebuild(self) -> None:
+        self.builds += 1
+        self._outline = ()
+        self.fused = None
+        self.gradients = FlatGradients([])  # frees the old buffers before the new ones are made
+        self.obstacle = self._find_obstacle()
+        self._refuse_weights_without_masters()
+        if self._sharded:
+            self.gradients = ShardedGradients(self.parameters)
+        else:
+            self.gradients = FlatGradients(self.parameters)
+            if self.obstacle is None and (rule := rule_of(self.optimizer)):
+                self.fused = FusedUpdate(self.optimizer, rule, self.gradients)
+        ours = set(self.parameters)
+        modules = [module for model in self._models for module in model.modules()]
+        self._sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+        for module in modules if self.fused else ():
+            owns_ours = not ours.isdisjoint(module.parameters(recurse=False))
+            if owns_ours and not _compat.has_state_dict_hook(module, hide_shared_storage):
+                module.register_state_dict_post_hook(hide_shared_storage)
+        self._outline, self._placement = self._current_outline(), self._current_placement()
+
+    def _find_obstacle(self) -> str | None:
+        if self._sharded:
+            return "FSDP2 shards its parameters"
+        if not self.parameters:
+            return "it holds no trainable parameter"
+        any_compact = any(p in compact.remainders for p in self.parameters)
+        if reason := (why_not_compact if any_compact else why_not_fused)(self.optimizer):
+            return reason
+        ours = set(self.parameters)
+        if any(p.dtype not in (torch.float32, *HALF_DTYPES) or type(p.data) is not Tensor for p in ours):
+            return "it holds parameters that are not plain fp32 tensors"
+        if len({p.device for p in ours}) > 1:
+            return "its parameters are on several devices"
+        if not ours.isdisjoint(parameters_of(o for o in self._optimizers() if o is not self.optimizer)):
+            return "another optimizer holds some of its parameters"
+        tensors = ours | {t for model in self._models for t in (*model.parameters(), *model.buffers())}
+        addresses = Counter(t.data_ptr() for t in tensors if t.numel() and not t.is_sparse)
+        recurrent = (m for model in self._models for m in model.modules() if isinstance(m, nn.RNNBase))
+        if any(addresses[p.data_ptr()] > 1 for p in ours):
+            return "some of its parameters share memory with other tensors"
+        if any(p.is_cuda and p in ours for module in recurrent for p in module.parameters()):
+            return "cuDNN keeps recurrent weights in a buffer of its own"
+        return None
+
+    def _refuse_weights_without_masters(self) -> None:
+        half = [p for p in self.parameters if p.dtype in HALF_DTYPES]
+        if any(p not in compact.remainders for p in half):
+            raise PrecisionError(
+                "The optimizer holds half-precision weights that have no masters. Pass their model to prepare() "
+                "together with the optimizer."
+            )
+        if half and self.obstacle is not None:
+            raise PrecisionError(f'Compact masters cannot be updated: {self.obstacle}. Pass master_weights="fp32".')
+
+    def step_unfused(self, touched: int) -> None:
+        """Run the optimizer's own `step` on gradients that are already unscaled and clipped."""
+        self.gradients.show(touched)
+        for parameter in self._sparse.intersection(self.parameters):
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+        self.optimizer.step()
+        self.gradients.show(0)

@@ -1,0 +1,144 @@
+"""Where gradients accumulate. A set of parameters is a bit mask over their indices."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _compat
+from . import kernels
+from .flat import FlatLayout
+
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]] | None
+_grad_of = attrgetter("grad")
+
+
+def mask_of(flags: Sequence[Any]) -> int:
+    return int("0" + "".join("1" if flag else "0" for flag in reversed(flags)), 2)
+
+
+def flags_of(mask: int, count: int) -> list[bool]:
+    return [bit == "1" for bit in reversed(format(mask, f"0{count}b"))][:count]
+
+
+class FlatGradients:
+    """Gradients at fixed addresses. `p.grad` shows them only while a window is open, as in a plain loop."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.layout = FlatLayout(parameters)
+        self.parameters = self.layout.parameters
+        self.buffers: list[Tensor] = []
+        views: dict[int, Tensor] = {}
+        for bucket in self.layout.buckets:
+            buffer, bucket_views = self.layout.allocate(bucket, bucket.dtype)
+            self.buffers.append(buffer)
+            views |= bucket_views
+        self.views = [views[index] for index in range(len(views))]
+        self.shown = 0
+        self._expected: list[Tensor | None] = [None] * len(self.views)
+        self._versions: list[int] = []
+
+    def show(self, mask: int) -> None:
+        """Make `p.grad` the buffer for these parameters and `None` for the others."""
+        flags = flags_of(mask, len(self.views))
+        self._expected = [view if flag else None for view, flag in zip(self.views, flags, strict=True)]
+        for parameter, gradient in zip(self.parameters, self._expected, strict=True):
+            parameter.grad = gradient
+        self.shown = mask
+
+    def before_backward(self) -> None:
+        self.show((1 << len(self.views)) - 1)
+        self._versions = list(map(_compat.version_of, self.views))
+
+    def after_backward(self) -> int:
+        """The parameters that received a gradient."""
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is not view:  # a hook replaced it, or the loss function cleared it
+                view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+        versions = map(_compat.version_of, self.views)
+        return mask_of([now != before for now, before in zip(versions, self._versions, strict=True)])
+
+    def adopt(self) -> int:
+        """Take over whatever the user or a checkpoint left in `p.grad`. Returns the parameters that have one."""
+        if not all(map(is_, map(_grad_of, self.parameters), self._expected)):
+            self.collect()
+        return self.shown
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            elif parameter.grad is not view:
+                view.copy_(parameter.grad)
+        self.show(mask_of([parameter.grad is not None for parameter in self.parameters]))
+
+    def all_reduce(self) -> None:
+        for work in [dist.all_reduce(buffer, async_op=True) for buffer in self.buffers]:
+            work.wait()
+
+    def squares(self, compile: Compile) -> list[Tensor]:
+        """Terms that sum to the squared norm."""
+        if compile is None:
+            return [kernels.squares(*piece) for buffer in self.buffers for piece in self.layout.pieces(buffer)]
+        _compat.mark_rows_dynamic(*self.buffers)
+        return [compile(kernels.squares)(buffer) for buffer in self.buffers]
+
+    def multiply(self, factor: Tensor) -> None:
+        for buffer in self.buffers:
+            buffer.mul_(factor.to(buffer.device))
+
+    def zero(self) -> None:
+        for buffer in self.buffers:
+            buffer.zero_()
+
+
+class ShardedGradients:
+    """The same interface over FSDP2, which allocates and reduces the gradients itself."""
+
+    shown = 0
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+
+    def _local(self) -> list[Tensor]:
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        return [g.to_local() if hasattr(g, "to_local") else g for g in gradients]
+
+    def show(self, mask: int) -> None:
+        pass
+
+    def before_backward(self) -> None:
+        pass
+
+    def after_backward(self) -> int:
+        return self.adopt()
+
+    def adopt(self) -> int:
+        return (1 << len(self.parameters)) - 1
+
+    def all_reduce(self) -> None:
+        """FSDP2 has averaged what it shards. Parameters that it was told to ignore are still local."""
+        for parameter in self.parameters:
+            if parameter.grad is not None and not hasattr(parameter.grad, "to_local"):
+                dist.all_reduce(parameter.grad)
+                parameter.grad /= dist.get_world_size()
+
+    def squares(self, compile: Compile) -> list[Tensor]:
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        sharded = [g for g in gradients if hasattr(g, "full_tensor")]
+        terms = [g.float().square().sum() for g in gradients if not hasattr(g, "full_tensor")]
+        if sharded:
+            terms.append(torch.nn.utils.get_total_norm(sharded).full_tensor().square())  # type: ignore[attr-defined]
+        return terms
+
+    def multiply(self, factor: Tensor) -> None:
+        for gradient in self._local():
+            gradient.mul_(factor.to(gradient.device))
+
+    def zero(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None

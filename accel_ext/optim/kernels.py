@@ -1,0 +1,72 @@
+"""The arithmetic of an update on one bucket. Compiled, each function is a single pass over memory.
+
+Buffers are `[rows, width]`. `table[owner]` holds each row's coefficients; for a parameter with no gradient, and for a
+skipped update, they make every line the identity.
+"""
+
+import torch
+from torch import Tensor
+
+from ..precision import compact
+from .flat import MIN_WIDTH
+
+
+def squares(gradient: Tensor) -> Tensor:
+    # Row by row: one long fp32 sum loses digits.
+    wide = gradient.float() if gradient.element_size() == 2 else gradient
+    return torch.linalg.vector_norm(wide, dim=1).square().sum().float()
+
+
+def _round_stochastically(value: Tensor, dither: Tensor) -> Tensor:
+    """Round to bf16, up or down so that the mean over steps is exact. To nearest, `0.999 * v` would stay `v`.
+
+    The noise is a function of the step count and the column, so every rank and every resumed run draws the same.
+    """
+    columns = torch.arange(value.shape[1], dtype=torch.int32, device=value.device) % MIN_WIDTH
+    noise = (dither.to(torch.int32) + columns * (0x10000 // MIN_WIDTH)) & 0xFFFF
+    return ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+
+
+def adam(
+    weight: Tensor,
+    gradient: Tensor,
+    owner: Tensor,
+    remainder: Tensor | None,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    table: Tensor,
+    coupled: bool,
+    clear: bool,
+) -> None:
+    unscale, l2, shrink, take1, take2, step_size, correction2, eps, dither = table[owner].unsqueeze(2).unbind(1)
+    master = weight if remainder is None else compact.join(weight, remainder)
+    first, second = exp_avg.float(), exp_avg_sq.float()
+    g = (gradient * unscale).nan_to_num_(0.0, 0.0, 0.0)
+    if coupled:
+        g.addcmul_(master, l2)
+    first.lerp_(g, take1)
+    second.lerp_(g.square_(), take2)
+    master.mul_(shrink).sub_((first * step_size).div_(second.sqrt().mul_(correction2).add_(eps)))
+    if remainder is not None:
+        high, low = compact.split(master, weight.dtype)
+        weight.copy_(high)
+        remainder.copy_(low)
+        exp_avg.copy_(_round_stochastically(first, dither))
+        exp_avg_sq.copy_(_round_stochastically(second, dither))
+    if clear:
+        gradient.zero_()
+
+
+def sgd(
+    weight: Tensor, gradient: Tensor, owner: Tensor, velocity: Tensor | None, table: Tensor, coupled: bool, clear: bool
+) -> None:
+    unscale, l2, keep, take, from_gradient, from_velocity, rate = table[owner].unsqueeze(2).unbind(1)
+    g = (gradient * unscale).nan_to_num_(0.0, 0.0, 0.0)
+    if coupled:
+        g.addcmul_(weight, l2)
+    if velocity is not None:
+        velocity.mul_(keep).addcmul_(g, take)
+        g.mul_(from_gradient).addcmul_(velocity, from_velocity)
+    weight.sub_(g.mul_(rate))
+    if clear:
+        gradient.zero_()

@@ -1,0 +1,71 @@
+"""The optimizer that `prepare` returns."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..errors import PrecisionError
+from ..precision import compact
+from ..precision.manager import parameters_of
+from . import compact_hooks
+from .engine import Engine, why_not_compact
+
+if TYPE_CHECKING:
+    from .loop import StockLoop
+
+
+class PreparedOptimizer(AcceleratedOptimizer):
+    """Stock's wrapper, with true skip reporting, one scale update per iteration, and compact masters."""
+
+    loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
+    is_compact = False
+    skip_flag: Tensor | bool = False
+
+    def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", engine: Engine):
+        self.optimizer = optimizer
+        self.loop = loop
+        self.engine = engine
+        self.follow_layout()
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        super().__init__(optimizer, device_placement=device_placement, scaler=scaler)
+        # Stock round-trips the state dict, which cuts a tensor learning rate off from whoever holds it.
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            if isinstance(rate, Tensor):
+                group["lr"] = rate
+
+    def follow_layout(self) -> None:
+        self.is_compact = any(p in compact.remainders for p in parameters_of([self.optimizer]))
+        if self.is_compact:
+            if reason := why_not_compact(self.optimizer):
+                raise PrecisionError(
+                    f'Compact masters cannot be updated: {reason}. Use AdamW, or pass master_weights="fp32".'
+                )
+            compact_hooks.install(self.optimizer)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if self.loop is None:
+            super().step(closure)
+        elif self.gradient_state.sync_gradients and not self.loop.step(self, closure):
+            self.skip_flag = False
+            super().step(closure)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        if self.loop is None:
+            return super().step_was_skipped
+        self.skip_flag = bool(self.skip_flag)  # the only host read, and only if someone asks
+        return self.skip_flag
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for state in self.optimizer.state.values() if not self.is_compact else ():
+            if isinstance(state, dict) and "exp_avg" in state:
+                state.pop(compact_hooks.REMAINDER, None)  # saved in the compact layout
+        if self.loop is not None and self.engine.fused is not None:
+            self.engine.fused.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("loop", "engine")}

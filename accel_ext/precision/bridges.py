@@ -1,0 +1,198 @@
+"""Wrappers that let modules of different dtypes call each other, set on single module instances.
+
+Autocast reconciles dtypes inside a prepared `forward`. These cover what it does not: `keep_fp32` modules, methods
+such as `encode()`, calls outside autocast, and fp32 validation.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from .casting import is_norm
+from .policy import HALF_DTYPES
+
+Wrapper = Callable[..., Any]
+
+# Functions that refuse mixed dtypes and change no argument in place, so that widening a copy is safe.
+_WIDENED = {
+    *(F.linear, F.bilinear, F.prelu, F.layer_norm, F.group_norm, F.rms_norm, F.grid_sample),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum, torch.cdist),
+    *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell),
+}
+
+
+class AutocastControl:
+    """What the innermost wrapper of a prepared `forward` does about the autocast that Accelerate put round it."""
+
+    disabled = False  # inside `full_precision()`
+    uncached = False  # inside a step: a cached cast made under no_grad, or outside a graph, would be reused
+
+
+def _float_dtypes(*trees: Any) -> set[torch.dtype]:
+    return {x.dtype for x in _compat.tree_leaves(trees) if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def _widen(tree: Any) -> Any:
+    return _compat.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALF_DTYPES else x, tree)
+
+
+class _PromoteMixedDtypes(TorchFunctionMode):
+    """Type promotion for the operators that lack it. It turns errors into results, and changes no other result."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _WIDENED and len(_float_dtypes(args, kwargs)) > 1:
+            args, kwargs = _widen((args, kwargs))
+        elif func in (F.batch_norm, F.instance_norm) and len(_float_dtypes(args, kwargs)) > 1:
+            # Running statistics are written in place, so everything else adapts to them.
+            statistics = args[1] if len(args) > 1 else kwargs.get("running_mean")
+            dtype = torch.float32 if statistics is None else statistics.dtype
+            result_dtype = args[0].dtype
+            args, kwargs = _compat.tree_map_only(Tensor, lambda x: x.to(dtype), (args, kwargs))
+            return func(*args, **kwargs).to(result_dtype)
+        return func(*args, **kwargs)
+
+
+def _device_type(args: Any, kwargs: Any) -> str:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            return value.device.type
+    return "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
+
+
+def _in_fp32(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not _float_dtypes(args, kwargs).isdisjoint(HALF_DTYPES):
+        args, kwargs = _widen((args, kwargs))
+    with torch.autocast(_device_type(args, kwargs), enabled=False):
+        return call(module, *args, **kwargs)
+
+
+def _promoting(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_autocast_enabled(_device_type(args, kwargs)):
+        return call(module, *args, **kwargs)
+    return _promoting_norm(call, module, *args, **kwargs)
+
+
+def _promoting_norm(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """CPU autocast leaves norms alone, so theirs applies under autocast too."""
+    inputs = _float_dtypes(args, kwargs)
+    if not inputs or len(inputs | module._accel_ext_dtypes) == 1:  # type: ignore[operator]
+        return call(module, *args, **kwargs)
+    with _PromoteMixedDtypes():
+        return call(module, *args, **kwargs)
+
+
+def _fp32_lookup(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """An embedding has no floating-point input to follow. Outside autocast the rest of the model expects fp32."""
+    output = call(module, *args, **kwargs)
+    return output if torch.is_autocast_enabled(output.device.type) else output.float()
+
+
+def _fp32_inputs(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A script written for a half model may feed it half inputs."""
+    if not torch.is_autocast_enabled(_device_type(args, kwargs)) and _float_dtypes(args, kwargs) & {*HALF_DTYPES}:
+        args, kwargs = _widen((args, kwargs))
+    return call(module, *args, **kwargs)
+
+
+def _controlled(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not (AutocastControl.disabled or AutocastControl.uncached):
+        return call(module, *args, **kwargs)
+    device = _device_type(args, kwargs)
+    enabled = torch.is_autocast_enabled(device) and not AutocastControl.disabled
+    with torch.autocast(device, torch.get_autocast_dtype(device), enabled=enabled, cache_enabled=False):
+        return call(module, *args, **kwargs)
+
+
+@functools.cache
+def _wrapped(wrapper: Wrapper, function: Wrapper) -> Wrapper:
+    """One function per class and method, so that compiled blocks share their guards."""
+
+    @functools.wraps(function)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, self, *args, **kwargs)
+
+    method.bridges = (*getattr(function, "bridges", ()), wrapper)  # type: ignore[attr-defined]
+    return method
+
+
+def _wrap(module: nn.Module, name: str, wrapper: Wrapper) -> None:
+    current = getattr(module, name)
+    if wrapper in getattr(current, "bridges", ()):
+        return
+    if isinstance(current, MethodType) and current.__self__ is module:
+        # A bound method follows the module through `copy.deepcopy`, and is dropped by `pickle`.
+        shared = name not in vars(module) or hasattr(current, "bridges")
+        vars(module)[name] = MethodType(
+            (_wrapped if shared else _wrapped.__wrapped__)(wrapper, current.__func__), module
+        )
+    else:
+        bridged = functools.partial(wrapper, functools.partial(_call_unbound, current), module)
+        vars(module)[name] = functools.update_wrapper(bridged, current)
+
+
+def _call_unbound(function: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _entry_points(module: nn.Module) -> Iterator[str]:
+    """`forward`, and the public methods of the module's own class, such as `encode`."""
+    yield "forward"
+    if not type(module).__module__.startswith("torch."):
+        for name, value in vars(type(module)).items():
+            if inspect.isfunction(value) and not name.startswith("_") and not hasattr(nn.Module, name):
+                yield name
+
+
+def is_kept_in_fp32(module: nn.Module) -> bool:
+    return _in_fp32 in getattr(module.forward, "bridges", ())
+
+
+def keep_in_fp32(module: nn.Module) -> None:
+    for name in _entry_points(module):
+        _wrap(module, name, _in_fp32)
+    for child in module.modules():
+        _wrap(child, "forward", _in_fp32)
+
+
+def control_autocast(model: nn.Module) -> None:
+    _wrap(model, "forward", _controlled)
+
+
+def bridge(model: nn.Module, changed: bool) -> None:
+    """Bridge the dtypes of `model`. `changed` says whether the policy cast any of its weights."""
+    dtypes = _float_dtypes(list(model.parameters()))
+    if dtypes.isdisjoint(HALF_DTYPES):
+        if changed:
+            for name in _entry_points(model):
+                _wrap(model, name, _fp32_inputs)
+        return
+
+    def visit(module: nn.Module, inside_frozen: bool) -> None:
+        frozen = not any(p.requires_grad for p in module.parameters())
+        owns_weights = next(module.parameters(recurse=False), None) is not None
+        own_dtypes = _float_dtypes(list(module.parameters()))
+        top_of_frozen = frozen and not inside_frozen and not own_dtypes.isdisjoint(HALF_DTYPES)
+        if isinstance(module, nn.Embedding):
+            if changed and module.weight.dtype in HALF_DTYPES:
+                _wrap(module, "forward", _fp32_lookup)
+        elif top_of_frozen or (owns_weights and (changed or frozen)):
+            vars(module)["_accel_ext_dtypes"] = frozenset(own_dtypes)
+            wrapper = _promoting_norm if is_norm(module) and torch.float32 not in own_dtypes else _promoting
+            for name in _entry_points(module) if top_of_frozen else ("forward",):
+                _wrap(module, name, wrapper)
+        for child in module.children():
+            visit(child, frozen and not isinstance(module, nn.ModuleList | nn.ModuleDict) and module is not model)
+
+    visit(model, False)

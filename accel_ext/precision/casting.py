@@ -1,0 +1,178 @@
+"""Deciding the dtype of each weight of one model, and casting it in place."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..errors import PrecisionError
+from . import compact
+from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
+
+_CASTABLE = (torch.float32, *HALF_DTYPES)
+_PACKED = (torch.int8, torch.uint8, torch.int32)
+_NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
+
+
+@dataclass
+class Decision:
+    """What the policy does with one parameter."""
+
+    name: str
+    parameter: Tensor
+    trainable: bool
+    before: torch.dtype
+    after: torch.dtype
+    why: str
+
+    @property
+    def is_compact(self) -> bool:
+        return self.trainable and self.after in HALF_DTYPES
+
+    @property
+    def is_downcast(self) -> bool:
+        return not self.trainable and self.after in HALF_DTYPES and self.before != self.after
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _compat.NORM_BASES) or any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__)
+
+
+def _is_quantised(module: nn.Module) -> bool:
+    """Whether the module stores packed weights, so that its floating-point tensors are their scales."""
+    return any(
+        hasattr(tensor, "quant_state")
+        or (tensor.ndim > 1 and tensor.dtype in _PACKED)
+        or (tensor.is_floating_point() and tensor.element_size() == 1)
+        or type(tensor).__module__.startswith(("torchao", "optimum"))
+        for tensor in _compat.own_tensors(module)
+    )
+
+
+def kept_modules(model: nn.Module, entry: str | nn.Module) -> list[nn.Module]:
+    """The modules that one `keep_fp32` entry names: by identity, or by a glob of their name or a weight's."""
+    if isinstance(entry, nn.Module):
+        return [module for module in model.modules() if module is entry]
+    return [
+        module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if any(
+            fnmatchcase(candidate, entry) or fnmatchcase(candidate, f"*.{entry}")
+            for candidate in (name, *(own for own, _ in module.named_parameters(name, recurse=False)))
+        )
+    ]
+
+
+def _asked_for_by_model(model: nn.Module, dtype: torch.dtype) -> set[Tensor]:
+    asked: set[Tensor] = set()
+    for module in model.modules():
+        for pattern in _compat.modules_kept_in_fp32(module, dtype):
+            asked.update(p for name, p in module.named_parameters() if fnmatchcase(f".{name}.", f"*.{pattern}.*"))
+    return asked
+
+
+def _overflows(parameter: Tensor, dtype: torch.dtype) -> bool:
+    if dtype != torch.float16 or parameter.dtype == dtype or not _compat.has_values(parameter):
+        return False
+    return parameter.numel() > 0 and max(abs(float(end)) for end in parameter.detach().aminmax()) > 65504
+
+
+def decide(
+    model: nn.Module,
+    policy: PrecisionPolicy,
+    autocast_dtype: torch.dtype | None,
+    trained: Container[Tensor],
+    use_compact: bool,
+) -> list[Decision]:
+    """Plan every parameter's dtype without changing anything, so that an error leaves the model as it was."""
+    frozen_dtype = autocast_dtype if policy.frozen_dtype == "auto" else policy.frozen_dtype
+    kept = {p for entry in policy.keep_fp32 for module in kept_modules(model, entry) for p in module.parameters()}
+    asked = _asked_for_by_model(model, frozen_dtype or autocast_dtype or torch.float32)
+    norms = {p for module in model.modules() if is_norm(module) for p in module.parameters(recurse=False)}
+    quantised = {p for module in model.modules() if _is_quantised(module) for p in module.parameters(recurse=False)}
+
+    def for_trainable(p: Tensor) -> tuple[torch.dtype, str]:
+        if p in compact.remainders:
+            return p.dtype, "compact master"
+        if use_compact and autocast_dtype and p not in asked and not _overflows(p, autocast_dtype):
+            return autocast_dtype, "compact master"
+        return torch.float32, "fp32 master" if p.requires_grad else "fp32 master: an optimizer holds it"
+
+    def for_frozen(p: Tensor) -> tuple[torch.dtype, str]:
+        if p in quantised:
+            return p.dtype, "quantised"
+        if frozen_dtype is None:
+            return p.dtype, "left as loaded"
+        if p in asked:
+            return torch.float32, "the model's _keep_in_fp32_modules"
+        if p in norms and frozen_dtype in HALF_DTYPES:
+            return p.dtype, "norms stay as loaded"
+        if _overflows(p, frozen_dtype):
+            return p.dtype, "too large for float16"
+        return frozen_dtype, "frozen_dtype"
+
+    # Two parameters over one piece of memory are tied just as one parameter under two names is.
+    trained_memory = {p.data_ptr() for p in model.parameters() if p in trained and _is_plain(p)}
+    decisions = []
+    for name, p in model.named_parameters():
+        trainable = p in trained or (_is_plain(p) and p.data_ptr() in trained_memory)
+        if p.dtype not in _CASTABLE:
+            after, why = p.dtype, "quantised" if p.element_size() == 1 else f"{dtype_name(p.dtype)} is left alone"
+        elif p in kept and p not in quantised:
+            after, why = torch.float32, "keep_fp32"
+        else:
+            after, why = for_trainable(p) if trainable else for_frozen(p)
+        decisions.append(Decision(name, p, trainable, p.dtype, after, why))
+    refuse_half_trainable(decisions, policy)
+    return decisions
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    return type(parameter.data) is Tensor and _compat.has_values(parameter) and parameter.numel() > 0
+
+
+def refuse_half_trainable(decisions: list[Decision], policy: PrecisionPolicy) -> None:
+    half = [
+        d.name for d in decisions if d.trainable and d.before in HALF_DTYPES and d.parameter not in compact.remainders
+    ]
+    if half and policy.on_half_trainable == "error":
+        raise PrecisionError(
+            f"Trainable weights are in half precision: {name_some(half)}. Load the model with dtype=torch.float32, "
+            'freeze them, or pass PrecisionPolicy(on_half_trainable="upcast").'
+        )
+
+
+def cast_parameters(decisions: list[Decision]) -> None:
+    """Cast one tensor at a time. Each `Parameter` stays the same object, so optimizers built on it still hold it."""
+    first_owner: dict[tuple[int, torch.Size, tuple[int, ...]], Tensor] = {}
+    twins = {
+        d.parameter: first_owner.setdefault(
+            (d.parameter.data_ptr(), d.parameter.shape, d.parameter.stride()), d.parameter
+        )
+        for d in decisions
+        if _is_plain(d.parameter)
+    }
+    for decision in decisions:
+        parameter = decision.parameter
+        twin = twins.get(parameter, parameter)
+        if twin is not parameter and twin.dtype == decision.after:
+            parameter.data = twin.data
+        elif decision.is_compact and parameter not in compact.remainders:
+            compact.make_compact(parameter, decision.after)
+        elif parameter.dtype != decision.after:
+            parameter.data = parameter.data.to(decision.after)
+        if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
+            parameter.grad = parameter.grad.to(parameter.dtype)
+
+
+def widen_buffers(model: nn.Module) -> None:
+    """Move a half-loaded model's buffers to fp32: running statistics are trained state too. Never the reverse."""
+    for module in model.modules():
+        if not _is_quantised(module):
+            for buffer in module.buffers(recurse=False):
+                if buffer.dtype in HALF_DTYPES:
+                    buffer.data = buffer.data.float()

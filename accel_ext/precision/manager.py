@@ -1,0 +1,246 @@
+"""Applying the policy in `prepare`, and checking before each step that it still holds."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _compat
+from ..errors import PrecisionError
+from . import bridges, casting, compact, layout, writes
+from .casting import Decision
+from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
+from .report import precision_table
+
+logger = logging.getLogger("accel_ext")
+_dtype_and_flag = attrgetter("dtype", "requires_grad")
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+class PrecisionManager:
+    def __init__(self, policy: PrecisionPolicy, autocast_dtype: torch.dtype | None) -> None:
+        self.policy = policy
+        self.autocast_dtype = autocast_dtype
+        self.layout_note = ""
+        self.updates_made = False
+        self._models: dict[nn.Module, list[Decision]] = {}
+        self._matched: set[str | nn.Module] = set()
+        self._unreduced: list[Tensor] = []  # frozen when DDP wrapped them
+        self._late_under_ddp: list[str] = []
+        self._index()
+
+    def apply(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        compact_obstacle: str | None,
+    ) -> None:
+        """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
+        held = set(parameters_of(optimizers))
+        everything = {p for model in models for p in model.parameters()}
+        trained = held | {p for p in everything if p.requires_grad}
+        use_compact = self._use_compact(everything, trained, device, compact_obstacle)
+        plans = [casting.decide(model, self.policy, self.autocast_dtype, trained, use_compact) for model in models]
+        for model, decisions in zip(models, plans, strict=True):
+            self._cast(model, decisions)
+        self._index()
+
+    def _use_compact(
+        self, weights: set[Tensor], trained: set[Tensor], device: torch.device, obstacle: str | None
+    ) -> bool:
+        trainable = [p for p in weights if p in trained]
+        if not trainable:
+            return False
+        if self.autocast_dtype is None:
+            obstacle = 'compact masters need mixed_precision="fp16" or "bf16"'
+        choice, reason = self.policy.master_weights, "set by the policy"
+        if any(p in compact.remainders for p in trainable):
+            return True
+        if choice == "compact" and obstacle is not None:
+            raise PrecisionError(f'Cannot use master_weights="compact": {obstacle}. Pass master_weights="fp32".')
+        if choice == "auto":
+            size = 2 if self.autocast_dtype else 4
+            frozen_bytes = sum(p.numel() * min(size, p.element_size()) for p in weights if p not in trained)
+            count = sum(p.numel() for p in trainable)
+            choice, reason = layout.choose_layout(count, frozen_bytes, layout.card_memory(device), obstacle)  # type: ignore[assignment]
+        self.layout_note = f"master_weights: {choice} ({reason})"
+        surprising = self.policy.master_weights == "auto" and choice == "compact"
+        logger.log(logging.WARNING if surprising else logging.INFO, self.layout_note)
+        return choice == "compact"
+
+    def _cast(self, model: nn.Module, decisions: list[Decision]) -> None:
+        earlier = {d.parameter: d for d in self._models.get(model, ())}
+        rounded = [
+            d.name for d in decisions if d.trainable and d.parameter in earlier and earlier[d.parameter].is_downcast
+        ]
+        if rounded:
+            warnings.warn(
+                f"{name_some(rounded)} had been cast to half as frozen weights, so their new masters start from the "
+                "rounded values. Prepare the model and its optimizer in one call to keep every bit.",
+                stacklevel=2,
+            )
+        for decision in decisions:
+            writes.unwatch(decision.parameter)
+        casting.cast_parameters(decisions)
+        if any(d.before in HALF_DTYPES and (d.trainable or d.after == torch.float32) for d in decisions):
+            casting.widen_buffers(model)
+        for decision in decisions:
+            if decision.parameter in earlier:
+                decision.before = earlier[decision.parameter].before
+            if decision.is_downcast:
+                writes.watch(decision.parameter)
+        for entry in self.policy.keep_fp32:
+            for module in casting.kept_modules(model, entry):
+                self._matched.add(entry)
+                bridges.keep_in_fp32(module)
+        bridges.bridge(model, changed=any(d.before != d.after or d.is_compact for d in decisions))
+        for hook, wanted in ((compact.load_masters, "is_compact"), (writes.accept_lossless_load, "is_downcast")):
+            affected = {d.parameter for d in decisions if getattr(d, wanted)}
+            for module in model.modules():
+                if not affected.isdisjoint(module.parameters(recurse=False)):
+                    module.register_load_state_dict_pre_hook(hook)
+        self._models[model] = decisions
+
+    def outdated_by(self, optimizers: Sequence[Optimizer]) -> list[nn.Module]:
+        """Models prepared earlier, of which these optimizers hold a weight that was taken for frozen."""
+        held = set(parameters_of(optimizers))
+        return [
+            m
+            for m, decisions in self._models.items()
+            if any(not d.trainable and d.parameter in held for d in decisions)
+        ]
+
+    def give_masters_to_strays(self, optimizers: Sequence[Optimizer]) -> None:
+        """Upcast half parameters that an optimizer holds and no prepared model does, such as a learnt temperature."""
+        strays = [
+            Decision(f"the optimizer's parameter {index}", p, True, p.dtype, torch.float32, "fp32 master")
+            for index, p in enumerate(parameters_of(optimizers))
+            if p.dtype in HALF_DTYPES and p not in self.names
+        ]
+        casting.refuse_half_trainable(strays, self.policy)
+        casting.cast_parameters(strays)
+
+    def track(self) -> None:
+        """Note where the parameters are once Accelerate has moved, wrapped or sharded them."""
+        for model, decisions in self._models.items():
+            current = dict(model.named_parameters())
+            for decision in decisions:
+                decision.parameter = parameter = current.get(decision.name, decision.parameter)
+                if parameter in compact.remainders:
+                    compact.remainders[parameter] = compact.remainders[parameter].to(parameter.device)
+        self._index()
+
+    def note_ddp(self, model: nn.Module) -> None:
+        self._unreduced += [p for p in model.parameters() if not p.requires_grad]
+
+    def _index(self) -> None:
+        self._decisions = [d for decisions in self._models.values() for d in decisions]
+        self._parameters = [d.parameter for d in self._decisions]
+        self._downcast = [d.parameter for d in self._decisions if d.is_downcast]
+        self.names = {d.parameter: d.name for d in self._decisions}
+        self._seen: tuple[list[Any], ...] = ()
+        self.placement: tuple[list[Any], ...] = ()  # dtypes, requires_grad flags and addresses, as last checked
+        self._addresses: dict[Tensor, int] = {}
+
+    def forget_models(self) -> None:
+        self._models.clear()
+        self._unreduced.clear()
+        self._index()
+
+    def check(self, needs_ddp_hooks: bool = False) -> None:
+        """Raise if a weight has left its dtype or its role. Cheap while nothing changes, as it runs every step."""
+        seen = (
+            list(map(_dtype_and_flag, self._parameters)),
+            list(map(Tensor.data_ptr, self._parameters)),
+            list(map(_compat.version_of, self._downcast)),
+        )
+        if seen != self._seen:
+            self._diagnose()
+            self.placement = seen[:2]
+            self._seen = seen
+            self._addresses = dict(zip(self._parameters, seen[1], strict=True))
+        if needs_ddp_hooks and self._late_under_ddp:
+            raise PrecisionError(
+                f"{name_some(self._late_under_ddp)} became trainable after prepare(), so DDP would never reduce "
+                "their gradients. Unfreeze them before prepare(), or train through make_step, which reduces them."
+            )
+
+    def accept_moves(self) -> None:
+        """We moved the masters ourselves, so new addresses are no sign of a round trip through half."""
+        self._addresses = {}
+        self.check()
+
+    def accept_writes(self) -> None:
+        """A checkpoint was loaded, which is no update of the frozen weights."""
+        for parameter in self._downcast:
+            writes.accept(parameter)
+
+    def _diagnose(self) -> None:
+        unmatched = [entry for entry in self.policy.keep_fp32 if entry not in self._matched]
+        if unmatched and self._models:
+            entry = unmatched[0] if isinstance(unmatched[0], str) else type(unmatched[0]).__name__
+            raise PrecisionError(
+                f"keep_fp32 entry {entry!r} matches no module of a prepared model. Use a name from "
+                "model.named_modules(), or pass the module to prepare() as well."
+            )
+        for d in self._decisions:
+            parameter = d.parameter
+            if (
+                (d.trainable or d.why == "keep_fp32")
+                and parameter.dtype != d.after
+                and parameter.dtype != torch.float64
+            ):
+                raise PrecisionError(
+                    f"{d.name} was {dtype_name(d.after)} after prepare() and is now {dtype_name(parameter.dtype)}: "
+                    "something called .half() or .to(dtype) on the live model, which destroys its master weights. "
+                    "Validate under accelerator.autocast() or accelerator.full_precision(), or cast a copy."
+                )
+            if not d.trainable and parameter.requires_grad and parameter.dtype in HALF_DTYPES:
+                raise PrecisionError(
+                    f"{d.name} was frozen at prepare() and is stored in {dtype_name(parameter.dtype)}, but is "
+                    "trainable now. Give it to the optimizer before prepare(), so that it keeps an fp32 master."
+                )
+            if d.is_downcast and parameter.dtype in HALF_DTYPES and writes.was_written(parameter):
+                if self.updates_made:
+                    raise PrecisionError(
+                        f"{d.name} is frozen and was cast to {dtype_name(d.after)}, but something writes to it. Small "
+                        "updates, as in an EMA or target network, would round away. List its module in "
+                        "PrecisionPolicy(keep_fp32=...)."
+                    )
+                writes.accept(parameter)  # initial weights, loaded between prepare() and training
+        self._refuse_round_trip()
+        self._late_under_ddp = [self.names[p] for p in self._unreduced if p.requires_grad]
+
+    def _refuse_round_trip(self) -> None:
+        """`.half()` and then `.float()` restores the dtype but not the bits. It shows as masters at new addresses."""
+        moved = [
+            d
+            for d in self._decisions
+            if d.parameter.requires_grad
+            and d.parameter.dtype == torch.float32
+            and self._addresses.get(d.parameter, d.parameter.data_ptr()) != d.parameter.data_ptr()
+        ]
+        if not self.updates_made or not any(d.parameter.any() for d in moved):
+            return
+        for dtype in HALF_DTYPES:
+            if all(torch.equal(d.parameter, d.parameter.to(dtype).float()) for d in moved):
+                raise PrecisionError(
+                    f"{name_some([d.name for d in moved])} went through {dtype_name(dtype)} and back, which rounded "
+                    "the master weights. Validate under accelerator.autocast(), or cast a copy of the model."
+                )
+
+    def report(self) -> str:
+        if not self._models:
+            return "No model has been prepared."
+        return precision_table(
+            [(type(m).__name__, decisions) for m, decisions in self._models.items()], self.layout_note
+        )

@@ -1,0 +1,63 @@
+"""Noticing writes to frozen weights that the policy cast to half, where a moving average would never move."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+
+
+class DowncastParameter(nn.Parameter):
+    """A frozen parameter that was cast to half. Writes through `.data`, which torch does not count, are counted."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        current = self.detach()
+        moved_or_cast = (
+            not _compat.has_values(value)
+            or value.shape != current.shape
+            or torch.equal(value, current.to(value.device, value.dtype))
+        )
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        if not moved_or_cast:
+            torch.autograd.graph.increment_version(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+def watch(parameter: Tensor) -> None:
+    if type(parameter) is nn.Parameter:
+        parameter.__class__ = DowncastParameter
+    accept(parameter)
+
+
+def unwatch(parameter: Tensor) -> None:
+    if type(parameter) is DowncastParameter:
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+    vars(parameter).pop("_accel_ext_version", None)
+
+
+def accept(parameter: Tensor, pending_writes: int = 0) -> None:
+    vars(parameter)["_accel_ext_version"] = _compat.version_of(parameter) + pending_writes
+
+
+def was_written(parameter: Tensor) -> bool:
+    version = _compat.version_of(parameter)
+    return vars(parameter).get("_accel_ext_version", version) != version
+
+
+def accept_lossless_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A `load_state_dict` pre-hook: loading values that the half dtype holds exactly loses nothing."""
+    for name, parameter in module.named_parameters(recurse=False):
+        incoming = state.get(prefix + name)
+        if incoming is None or "_accel_ext_version" not in vars(parameter) or was_written(parameter):
+            continue
+        lossless = torch.equal(incoming.to(parameter.dtype).to(incoming.dtype), incoming)
+        if incoming.shape == parameter.shape and lossless:
+            accept(parameter, pending_writes=1)

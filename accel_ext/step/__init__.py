@@ -1,0 +1,1 @@
+"""The one training step: accumulate, update, compile."""

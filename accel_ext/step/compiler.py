@@ -1,0 +1,163 @@
+"""Compiling the pieces of one step, counting the graphs, and falling back when compilation fails."""
+
+import contextlib
+import functools
+import itertools
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _compat
+from ..capture import location
+from ..errors import CaptureError
+from .regions import has_repeated_blocks, regions_of
+from .types import StepStats
+
+_serial = itertools.count()
+_NOT_COMPILERS = ("no", "eager", "cudagraphs")
+_CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _own_entry_point(name: str) -> Callable[..., Any]:
+    """Dynamo files graphs and shape history under the code object. A new one keeps ours apart from everyone's."""
+    return types.FunctionType(_call.__code__.replace(co_name=f"{name}_{next(_serial)}"), globals())
+
+
+def _without_unused_cache(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A transformers model fills a key-value cache even in training, which costs a compile per layer."""
+    if getattr(getattr(model, "config", None), "use_cache", False) is not True:
+        return forward
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is not None and len(args) <= 1 and _CACHE_ARGUMENTS.isdisjoint(kwargs):
+            kwargs["use_cache"] = False
+        return forward(*args, **kwargs)
+
+    return call
+
+
+class Compiler:
+    def __init__(self, plugin: Any, required: bool, stats: StepStats, where: str) -> None:
+        backend = plugin.backend.value.lower()
+        self.backend = "inductor" if backend in _NOT_COMPILERS else backend
+        self._plugin = plugin
+        self._required = required
+        self._stats = stats
+        self._where = where
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._warned = False
+        self.failure: str | None = None
+        self.graph_breaks: dict[str, str] = {}
+        self.recompiles: list[tuple[str, str]] = []
+        self.region_counts: dict[str, int] = {}
+
+    def _compile_graph(self, graph: Any, inputs: Any) -> Any:
+        """Never raises: an error here would stop a forward pass or an update half way."""
+        if self.failure is None:
+            try:
+                compiled = _compat.compile_graph(
+                    graph, inputs, self.backend, self._plugin.mode, self._plugin.options or {}
+                )
+            except Exception as error:
+                if _compat.is_dynamo_signal(error):
+                    raise
+                self._note_failure(error)
+            else:
+                self._stats.compiles += 1
+                return compiled
+        return graph.forward
+
+    def _note_failure(self, error: Exception) -> None:
+        cause = getattr(error, "inner_exception", error)
+        self.failure = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+
+    def _note_recompile(self, where: str, failure: Any) -> None:
+        self.recompiles.append((where, str(failure.reason).strip().partition("\n")[0].partition("  #")[0]))
+
+    def _entry(self, key: Any, name: str, where: str, dynamic: bool | None) -> Callable[..., Any]:
+        if key not in self._compiled:
+            on_recompile = functools.partial(self._note_recompile, where)
+            self._compiled[key] = _compat.dynamo_compile(
+                _own_entry_point(name), self._compile_graph, dynamic, on_recompile
+            )
+        return self._compiled[key]
+
+    def _guarded(self, entry: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.failure is not None:
+            return function(*args, **kwargs)
+        try:
+            return entry(function, *args, **kwargs)
+        except _compat.dynamo_error() as error:
+            tracing_error = error
+        result = function(*args, **kwargs)  # if the fault is in the user's code, this raises it plainly
+        self._note_failure(tracing_error)
+        return result
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, compiled. Our own kernels mark their dynamic dimensions themselves."""
+        name = getattr(function, "__name__", "loss")
+        key = function if isinstance(function, types.FunctionType) else id(function)
+        if key not in self._compiled:
+            is_ours = getattr(function, "__module__", "").startswith("accel_ext.")
+            self._entry(key, name, location.of_function(function), None if is_ours else self._plugin.dynamic)
+        return functools.partial(self._guarded, self._compiled[key], function)
+
+    def forward_swaps(self, models: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Any]]:
+        """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""
+        swaps: dict[nn.Module, Callable[..., Any]] = {}
+        self.region_counts = {}
+        for model in filter(has_repeated_blocks, models):
+            for region in regions_of(model):
+                kind = type(region)
+                if region not in swaps:
+                    self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
+                entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
+                swaps[region] = functools.partial(self._guarded, entry, region.forward)
+            # Traced from the loss, the model's loop would unroll into one graph of every block.
+            swaps.setdefault(model, _without_unused_cache(model, model.forward))
+        return [
+            (
+                module,
+                "forward",
+                functools.wraps(module.forward, updated=())(torch.compiler.disable(_as_function(forward))),
+            )
+            for module, forward in swaps.items()
+        ]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        breaks = _compat.graph_breaks()
+        known = len(breaks)
+        try:
+            with _compat.compiler_settings():
+                yield
+        finally:
+            for entry in breaks[known:]:
+                reason = entry.reason.strip().partition("\n")[0]
+                where = location.describe((frame.filename, frame.lineno) for frame in reversed(entry.user_stack))
+                if where and "torch.compiler.disable" not in entry.reason:  # those are our own region boundaries
+                    self.graph_breaks.setdefault(where, reason)
+
+    def check(self) -> None:
+        """Report a failure, at a point where the weights and the window are whole."""
+        if self.failure is None or self._warned:
+            return
+        fix = "Inductor needs a C++ compiler on CPU, and Triton and a C compiler on a GPU"
+        if self._required:
+            raise CaptureError(
+                f"{self._where}: the step cannot be compiled ({self.failure}). {fix}. Or pass compile=False."
+            )
+        self._warned = True
+        warnings.warn(f"{self._where}: the step runs without compilation ({self.failure}). {fix}.", stacklevel=2)
+
+
+def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: forward(*args, **kwargs)

@@ -1,0 +1,132 @@
+"""Forward and backward of one micro-batch: the one definition that every mode runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .._swap import swapped
+from ..capture.inputs import map_tensors
+from ..precision.bridges import AutocastControl
+from .compiler import Compiler
+from .context import StepContext, current_step, is_self_contained
+from .types import WeightedLoss
+from .window import Window
+
+
+def _as_weighted(result: Any) -> WeightedLoss:
+    weighted = result if isinstance(result, WeightedLoss) else WeightedLoss(result)
+    if not isinstance(weighted.loss, Tensor):
+        raise TypeError(
+            f"The loss function must return a scalar tensor or a WeightedLoss, not {type(weighted.loss).__name__}."
+        )
+    if weighted.loss.numel() != 1:
+        raise ValueError(f"The loss must be a scalar, but has shape {tuple(weighted.loss.shape)}. Take its mean.")
+    if isinstance(weighted.weight, Tensor) and weighted.weight.numel() != 1:
+        raise ValueError(f"WeightedLoss.weight must be a scalar, but has shape {tuple(weighted.weight.shape)}.")
+    return weighted
+
+
+class MicroBatch:
+    def __init__(
+        self,
+        loss_fn: Callable[[Any, Any], Any],
+        model: nn.Module,
+        window: Window,
+        compiler: Compiler | None,
+        autocast: Callable[[], Any],
+    ) -> None:
+        self._loss_fn = loss_fn
+        self._model = model
+        self._window = window
+        self._compiler = compiler
+        self._autocast = autocast
+        self._swaps: list[tuple[Any, str, Any]] = []
+        self._only_into: list[Tensor] | None = None
+        self.window_is_whole = True  # false while a backward pass is half done
+
+    def survey(self, roots: Sequence[nn.Module], modules: Sequence[nn.Module], others_train: bool) -> None:
+        """`others_train` says that other optimizers have parameters, which this step must leave without gradients."""
+        self._swaps = [(m, _compat.COMPILED_CALL, None) for m in modules if _compat.is_compiled_in_place(m)]
+        self._roots = roots
+        self._forwards: list[tuple[Any, str, Any]] | None = None
+        self._only_into = None
+        if others_train:
+            self._only_into = [p for engine in self._window.engines for p in engine.parameters if p.requires_grad]
+
+    @contextlib.contextmanager
+    def _surroundings(self, compiled: bool) -> Iterator[None]:
+        compiler = self._compiler if compiled else None
+        if compiler is not None and self._forwards is None:
+            self._forwards = compiler.forward_swaps(self._roots)
+        scale = self._window.scale if self._window.scaler is not None else None
+        token = current_step.set(StepContext(compiler, scale))
+        was_uncached, AutocastControl.uncached = AutocastControl.uncached, True
+        try:
+            with (
+                swapped(self._swaps + (self._forwards or [] if compiler else [])),
+                compiler.active() if compiler else contextlib.nullcontext(),
+            ):
+                yield
+        finally:
+            AutocastControl.uncached = was_uncached
+            current_step.reset(token)
+
+    def forward_only(self, batch: Any) -> None:
+        """Uncompiled, for an audit or a diagnosis."""
+        keeps_graph = not is_self_contained(self._loss_fn)  # a user's loss may differentiate inside itself
+        with self._surroundings(compiled=False), torch.set_grad_enabled(keeps_graph), self._autocast():
+            self._loss_fn(self._model, map_tensors(lambda tensor: tensor, batch))
+
+    def __call__(self, batch: Any) -> tuple[Tensor, dict[str, Any], list[int]]:
+        """Add the batch's gradients to the window. Returns the loss, the metrics and who got a gradient."""
+        window, loss_fn = self._window, self._loss_fn
+        self.window_is_whole = True
+        if self._compiler is not None and not is_self_contained(loss_fn):
+            loss_fn = self._compiler(loss_fn)
+        window.latch_scale()
+        # Activation checkpointing runs forwards again during backward, so the surroundings span both.
+        with self._surroundings(compiled=True), torch.enable_grad():
+            with self._autocast():
+                result = _as_weighted(loss_fn(self._model, batch))
+            if self._compiler is not None:
+                self._compiler.check()
+            loss, weight = result.loss.reshape(()).float(), self._weight_of(result)
+            if not loss.requires_grad:
+                raise ValueError(
+                    "The loss does not depend on any trainable parameter: it is detached, or all are frozen."
+                )
+            self.window_is_whole = False
+            for engine in window.engines:
+                engine.gradients.before_backward()
+            with self._ignored_if_weightless(weight):
+                loss.backward(window.seed(weight).to(loss.device), inputs=self._only_into)
+        loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
+        touched = [engine.gradients.after_backward() for engine in window.engines]
+        return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched
+
+    def _weight_of(self, result: WeightedLoss) -> Tensor | None:
+        if isinstance(result.weight, Tensor):
+            return result.weight.detach().reshape(()).to(self._window.total)
+        return None if result.weight is None else torch.full_like(self._window.total, result.weight)
+
+    @contextlib.contextmanager
+    def _ignored_if_weightless(self, weight: Tensor | None) -> Iterator[None]:
+        """A mean over no items is 0 / 0, whose gradient is NaN even when backward starts from 0."""
+        handles = []
+        if weight is not None and not is_self_contained(self._loss_fn):
+            empty = weight == 0
+
+            def mask(gradient: Tensor) -> Tensor:
+                return gradient if gradient.is_sparse else gradient.masked_fill(empty, 0)
+
+            parameters = (p for engine in self._window.engines for p in engine.parameters if p.requires_grad)
+            handles = [p.register_hook(mask) for p in parameters if type(p.data) is Tensor]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()

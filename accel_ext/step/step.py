@@ -1,0 +1,272 @@
+"""The object that `make_step` returns."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from accelerate.utils import AutocastKwargs
+from torch import Tensor, nn
+
+from .. import _compat
+from ..capture import location
+from ..capture.audit import Audit
+from ..capture.graphs import Graphs
+from ..capture.inputs import map_tensors
+from ..capture.python_state import PythonState
+from ..capture.rehearsal import rehearsal
+from ..optim.divergence import NonFiniteTracer, SkipCounter
+from ..optim.loop import WRONG_MODEL, warn_of_replaced_weights
+from ..precision import compact
+from ..precision.layout import add_memory_advice
+from ..precision.manager import PrecisionManager, parameters_of
+from . import arguments, explain
+from .compiler import Compiler
+from .context import is_self_contained
+from .microbatch import MicroBatch
+from .modes import resolve_modes
+from .types import StepOutput, StepStats
+from .update import Outcome, Update
+from .window import Window
+
+
+class Step:
+    """Call it with each micro-batch. Made by `Accelerator.make_step`."""
+
+    def __init__(
+        self,
+        accelerator: Any,
+        precision: PrecisionManager,
+        loss_fn: Callable[[Any, Any], Any],
+        model: nn.Module,
+        optimizer: Any,
+        scheduler: Any,
+        max_grad_norm: float | None,
+        compile: bool | None,
+        capture: bool | None,
+    ) -> None:
+        arguments.refuse_unsupported(accelerator)
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
+        self._accelerator = accelerator
+        self._precision = precision
+        self._model, self._ddp = arguments.unwrap(model)
+        self._optimizers = arguments.prepared_optimizers(accelerator, optimizer)
+        self._schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
+        self._where = location.of_function(loss_fn)
+        self._device, self._sharded = accelerator.device, accelerator.is_fsdp2
+        self.stats = StepStats()
+
+        plugin = accelerator.state.dynamo_plugin
+        own_loss = not is_self_contained(loss_fn)
+        self._modes = compiles, captures = resolve_modes(
+            compile, capture, plugin, self._device, own_loss, self._sharded
+        )
+        self._compiler = Compiler(plugin, compiles.required, self.stats, self._where) if compiles.on else None
+        self._graphs = None
+        if captures.on:
+            rehearse = self._rehearse if compiles.on else None
+            self._graphs = Graphs(self._device, captures.required, self.stats, self._where, rehearse)
+
+        scaler = accelerator.scaler if accelerator.scaler is not None and accelerator.scaler.is_enabled() else None
+        self._engines = [optimizer.engine for optimizer in self._optimizers]
+        self._window = Window(self._engines, self._device, accelerator.num_processes, scaler)
+        autocast = AutocastKwargs(enabled=getattr(accelerator.autocast_handler, "enabled", True), cache_enabled=False)
+        self._micro_batch = MicroBatch(
+            loss_fn, self._model, self._window, self._compiler, lambda: accelerator.autocast(autocast)
+        )
+        self._update = Update(self._window, max_grad_norm, self._sharded)
+        self._python_state = PythonState(loss_fn, [self._model])
+        self._skips = SkipCounter()
+        self._surveyed: tuple[Any, ...] = ()
+        self._placement: Any = None
+        self._last_batch: Any = None
+        self._window_batches: list[tuple[Any, Tensor]] = []
+        self._verified = False
+
+    def __call__(self, batch: Any, *, last: bool = False) -> StepOutput:
+        """Train on one micro-batch. `last=True` closes the window early, as the end of a prepared loader does."""
+        if self._accelerator.device_placement and self._device.type != "cpu":
+            batch = map_tensors(lambda tensor: tensor.to(self._device, non_blocking=tensor.is_cpu), batch)
+        try:
+            return self._step(batch, last)
+        except (RuntimeError, MemoryError) as error:
+            add_memory_advice(error, [p for p in parameters_of(self._optimizers) if p.requires_grad])
+            raise
+
+    def _step(self, batch: Any, last: bool) -> StepOutput:
+        state, window = self._accelerator.gradient_state, self._window
+        self._follow_changes()
+        window.open(state.num_steps)
+        closes = last or window.calls + 1 >= state.num_steps or (state.sync_with_dataloader and state.end_of_dataloader)
+        state.sync_gradients = closes
+        self._last_batch = batch
+        loss, metrics = self._accumulate(batch, closes)
+        if self._skips.in_a_row or window.scaler is not None:
+            self._window_batches.append((batch, loss))  # for the diagnosis
+        if not closes:
+            window.keep_open()
+            return StepOutput(loss, metrics, updated=False)
+        outcome = self._close_window()
+        return StepOutput(loss, metrics, True, outcome.grad_norm, outcome.skipped)
+
+    def _follow_changes(self) -> None:
+        """Between steps the user may have frozen, moved, loaded or replaced anything."""
+        precision = self._precision
+        precision.check()
+        change = self._python_state.changed()
+        moved = precision.placement is not self._placement and precision.placement != self._placement
+        for engine in self._engines:
+            engine.refresh(moved)
+        all_optimizers = _compat.prepared(self._accelerator, "optimizers")
+        outline = len(all_optimizers), *(engine.builds for engine in self._engines)
+        if outline != self._surveyed:
+            precision.accept_moves()
+        if moved or change or outline != self._surveyed:
+            change = change or "which weights are trainable, or where they are stored"
+            ours = set(parameters_of(self._optimizers))
+            others_train = any(p.requires_grad and p not in ours for p in parameters_of(all_optimizers))
+            state = self._python_state
+            self._micro_batch.survey(state.roots, state.modules, others_train and not self._sharded)
+        self._placement, self._surveyed = precision.placement, outline
+        if self._ddp is not None:
+            _compat.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
+        if self._graphs is not None:
+            self._graphs.note_change(change)
+
+    def _accumulate(self, batch: Any, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        window, micro_batch = self._window, self._micro_batch
+        micro_batch.window_is_whole = True
+        try:
+            if self._graphs is not None:
+                loss, metrics, touched = self._graphs.run(micro_batch, batch, window.size)
+            else:
+                with self._reduction(closes):
+                    loss, metrics, touched = micro_batch(batch)
+                self.stats.uncaptured += 1
+        except BaseException as error:
+            interrupted_replay = self._graphs is not None and self._graphs.replaying
+            if interrupted_replay or not micro_batch.window_is_whole:
+                error.add_note("The weights are intact. The gradients accumulated in this window were discarded.")
+                window.discard()
+                self._window_batches.clear()
+            raise
+        finally:
+            self._python_state.settle()
+        window.add(touched)
+        if not self._verified:
+            self._verify()
+        return loss.clone(), map_tensors(Tensor.clone, metrics)
+
+    def _reduction(self, closes: bool) -> Any:
+        each_batch = self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        if self._sharded and not (closes or each_batch):
+            return self._accelerator.no_sync(self._model)
+        return contextlib.nullcontext()
+
+    def _verify(self) -> None:
+        names = {**{p: name for name, p in self._model.named_parameters()}, **self._precision.names}
+        for engine, touched in zip(self._engines, self._window.touched, strict=True):
+            strays = [p for p in engine.parameters if p not in names]
+            if strays and len(strays) == len(engine.parameters) and not touched:
+                self._window.discard()
+                raise ValueError(WRONG_MODEL)
+            reached = {p for index, p in enumerate(engine.parameters) if touched >> index & 1}
+            warn_of_replaced_weights(
+                strays, names, _compat.prepared(self._accelerator, "optimizers"), reached.__contains__
+            )
+        self._verified = True
+
+    def _run_update(self, function: Callable[[], Any], settings: Hashable) -> Any:
+        def call() -> Any:
+            with self._compiler.active() if self._compiler else contextlib.nullcontext():
+                return function()
+
+        return call() if self._graphs is None else self._graphs.run_update(call, settings)
+
+    def _close_window(self) -> Outcome:
+        batches, self._window_batches = self._window_batches, []
+        try:
+            outcome = self._update(self._compiler, self._run_update)
+        except BaseException:
+            self._window.discard()
+            raise
+        self._window.close()
+        self._precision.updates_made = True
+        compact.restored_remainders.clear()
+        for optimizer in self._optimizers:
+            optimizer.skip_flag = not outcome.applied
+        if outcome.applied:
+            for scheduler in self._schedulers:
+                scheduler.step()
+        if self._ddp is not None:
+            _compat.broadcast_ddp_buffers(self._ddp)
+        if self._compiler is not None:
+            self._compiler.check()
+        self._skips.record(outcome.overflowed, outcome.scale, self._window.scaler, lambda: self._diagnose(batches))
+        return outcome
+
+    def _rehearse(self, batch: Any, audit: Audit) -> None:
+        with rehearsal(audit, self._python_state, self._where):
+            self._micro_batch.forward_only(batch)
+
+    def _diagnose(self, batches: list[tuple[Any, Tensor]]) -> str:
+        batch = next((batch for batch, loss in batches if not loss.isfinite()), self._last_batch)
+        tracer = NonFiniteTracer(self._python_state.roots)
+        try:
+            self._rehearse(batch, Audit(self._device, strict=False))
+        finally:
+            finding = tracer.finish(self._precision.autocast_dtype)
+        return finding
+
+    def explain(self) -> str:
+        """Say in words what runs how and why, and name each host read, graph break and recompile.
+
+        To find host reads it runs the last batch's forward pass once more, and undoes what that changed.
+        """
+        stats = self.stats
+        audit = Audit(self._device, strict=False)
+        if self._last_batch is not None and not self._sharded:  # under FSDP2 a forward pass needs every process
+            with contextlib.suppress(Exception):  # the batch on which the loss raised has already been reported
+                self._rehearse(self._last_batch, audit)
+        lines = [
+            *explain.compile_lines(self._modes[0], self._compiler, stats.compiles),
+            *explain.capture_lines(self._modes[1], self._graphs),
+            *explain.update_lines(self._engines, self._window.processes, self._sharded),
+            *explain.hazard_lines(audit.hazards),
+            f"Calls: {stats.replays} replayed, {stats.uncaptured} uncaptured.",
+        ]
+        return "\n".join(lines)
+
+    def _plain_schedulers(self) -> list[Any]:
+        return [s for s in self._schedulers if not _compat.is_prepared(s) and hasattr(s, "state_dict")]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `save_state` keeps of the step. Prepared schedulers are saved by Accelerate."""
+        plain = self._plain_schedulers()
+        return {
+            "window": self._window.state_dict(),
+            "skips": self._skips.in_a_row,
+            "schedulers": [(type(s).__name__, s.state_dict()) for s in plain],
+            "rates": [[float(group["lr"]) for group in o.param_groups] for o in self._optimizers],
+        }
+
+    @property
+    def in_window(self) -> bool:
+        return self._window.calls > 0
+
+    def discard_window(self) -> None:
+        self._window.discard()
+        self._window_batches.clear()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._window.load_state_dict(state["window"])
+        self._skips.in_a_row = state["skips"]
+        plain = self._plain_schedulers()
+        if plain and [type(s).__name__ for s in plain] == [name for name, _ in state["schedulers"]]:
+            for scheduler, (_, saved) in zip(plain, state["schedulers"], strict=True):
+                scheduler.load_state_dict(saved)
+            # A scheduler that was built after the checkpoint was loaded has reset the rates.
+            for optimizer, rates in zip(self._optimizers, state["rates"], strict=False):
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    if not isinstance(group["lr"], Tensor):
+                        group["lr"] = rate

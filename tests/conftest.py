@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from tests.support import reset_accelerate
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its state in singletons."""
+    reset_accelerate()
+    torch.manual_seed(0)
+    yield
+    reset_accelerate()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Tests that take this run on CUDA too, when there is one."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
