@@ -11,20 +11,13 @@ import numpy as np
 from filelock import FileLock
 from tqdm.auto import tqdm
 
+from .corpus import Corpus, TokenFile
 from .errors import DataError, brief
 from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
 
 _FORMAT = 1  # Raise this with any change to how documents become tokens.
-
-
-@dataclass
-class Corpus:
-    """Tokens end to end. For chat, example `i` is `tokens[bounds[i] : bounds[i + 1]]`."""
-
-    tokens: np.ndarray
-    bounds: np.ndarray | None
 
 
 @dataclass
@@ -42,7 +35,7 @@ def default_cache_dir() -> Path:
 
 
 def tokenize_once(source: Source, encoder: Encoder, cache_dir: Path, not_before: float = 0.0) -> Tokenized:
-    """Return the source's tokens, mapped from disk. An entry made before the time `not_before` is made again.
+    """Return the source's tokens, which stay on disk. An entry made before the time `not_before` is made again.
 
     Every process calls this. The first one does the work while the others wait on a file lock, which,
     unlike a barrier, cannot time out on a large corpus.
@@ -57,13 +50,13 @@ def tokenize_once(source: Source, encoder: Encoder, cache_dir: Path, not_before:
             if not from_cache:
                 _write(folder, source, encoder)
             index = json.loads((folder / "index.json").read_text())
-            tokens = np.memmap(folder / "tokens.bin", dtype=np.int32, mode="r")
-            bounds = np.memmap(folder / "bounds.bin", dtype=np.int64, mode="r") if chat else None
+            tokens, bounds = TokenFile(folder / "tokens.bin"), np.fromfile(folder / "bounds.bin", dtype=np.int64)
     except OSError as error:
         raise DataError(
             f"{cache_dir}: cannot keep the tokens here ({brief(error)}); pass another --cache_dir, or --streaming"
         ) from error
-    return Tokenized(Corpus(tokens, bounds), Tally(**index["tally"]), index["digest"], from_cache)
+    corpus = Corpus(tokens, bounds if chat else bounds[[0, -1]], chat)
+    return Tokenized(corpus, Tally(**index["tally"]), index["digest"], from_cache)
 
 
 def _is_whole(folder: Path, not_before: float) -> bool:
@@ -79,7 +72,7 @@ def _sizes(folder: Path) -> list[int]:
 
 
 def _write(folder: Path, source: Source, encoder: Encoder) -> None:
-    shutil.rmtree(folder, ignore_errors=True)  # Unlinking leaves another run's mapping valid; truncating would not.
+    shutil.rmtree(folder, ignore_errors=True)  # Unlinking leaves another run's open file whole; truncating would not.
     folder.mkdir()
     tally, digest = Tally(), hashlib.sha256()
     try:

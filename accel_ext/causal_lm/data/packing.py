@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .cache import Corpus
+from .corpus import Corpus
 
 # A row is the stretches of tokens in it. Together they fit the block size.
 Row = list[np.ndarray]
@@ -34,14 +34,13 @@ class Rows:
 
     def __init__(self, corpus: Corpus, block_size: int, pack: bool) -> None:
         self._corpus, self.block_size = corpus, block_size
-        if corpus.bounds is None:
-            # A last block of one token would predict nothing.
-            self.tokens = len(corpus.tokens) - (len(corpus.tokens) % block_size == 1)
+        self.tokens = int(corpus.bounds[-1] - corpus.bounds[0])
+        if not corpus.chat:
+            self.tokens -= self.tokens % block_size == 1  # A last block of one token would predict nothing.
             self._count = -(-self.tokens // block_size)
             return
-        self.tokens = int(corpus.bounds[-1] - corpus.bounds[0])
         members, sizes = [np.empty(0, np.int64)], [np.zeros(1, np.int64)]
-        for first in range(0, len(corpus.bounds) - 1, _EXAMPLES_PACKED_TOGETHER):
+        for first in range(0, len(corpus), _EXAMPLES_PACKED_TOGETHER):
             lengths = np.diff(corpus.bounds[first : first + _EXAMPLES_PACKED_TOGETHER + 1]).tolist()
             bins = best_fit(lengths, block_size) if pack else [[index] for index in range(len(lengths))]
             bins.sort(key=min)  # Back to the data's order, so that the first rows are not the longest examples.
@@ -57,8 +56,9 @@ class Rows:
         if not 0 <= index < self._count:
             raise IndexError(index)
         tokens, bounds = self._corpus.tokens, self._corpus.bounds
-        if bounds is None:
-            return [tokens[index * self.block_size : (index + 1) * self.block_size]]
+        if not self._corpus.chat:
+            start = bounds[0] + index * self.block_size
+            return [tokens[start : min(start + self.block_size, bounds[1])]]
         examples = self._members[self._starts[index] : self._starts[index + 1]]
         return [tokens[bounds[example] : bounds[example + 1]] for example in examples]
 

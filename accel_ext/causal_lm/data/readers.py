@@ -136,7 +136,8 @@ def _table_records(stream: IO[str], path: Path, is_header: Callable[[list[str]],
     lines = _lines(stream, path)
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     above, delimiter = _find_header(head, is_header)
-    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, strict=True)
+    padded = any(f"{delimiter} " in line for line in head[above : above + 1])  # As in `id, text`.
+    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     for number, title in enumerate(head[:above], start=1):
         if title.strip():
             yield f"{path}, line {number}", {}

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .cache import Corpus, Tokenized, default_cache_dir, tokenize_once
+from .cache import Tokenized, default_cache_dir, tokenize_once
+from .corpus import Corpus
 from .errors import DataError
 from .packing import Row, Rows
 from .sources import Source
@@ -40,7 +41,6 @@ class Splits:
         self._source, self._encoder, self.streaming = train, encoder, streaming
         self.block_size, self.pad_id = encoder.block_size, encoder.eos
         self.chat = holds_chat(train)
-        self.packed = pack and self.chat
         if validation is not None and holds_chat(validation) != self.chat:
             raise DataError(f"{validation.name}: is not of the same kind as {train.name}: one is chat, one plain text")
 
@@ -50,15 +50,22 @@ class Splits:
             return tokenize_once(source, encoder, cache_dir or default_cache_dir(), not_before)
 
         self.read = [(source.name, read(source)) for source in (train, validation) if source is not None]
-        corpus = self.read[0][1].corpus
-        self._cut = 0 if validation else _held_out_size(corpus, held_out_percent, train.name)
-        self.train = self._rows(_part(corpus, self._cut, None))
-        held_out = self._rows(self.read[1][1].corpus if validation else _part(corpus, 0, self._cut))
-        self.held_out_count = min(len(held_out), max_held_out_rows or len(held_out))
-        self._held_out = held_out
+        train_corpus, held_out_corpus = self.read[0][1].corpus, self.read[-1][1].corpus
+        if validation is None:
+            held_out_corpus, train_corpus = train_corpus.split(
+                _held_out_size(train_corpus, held_out_percent, train.name)
+            )
+        self._corpora, self._max_held_out_rows = (train_corpus, held_out_corpus), max_held_out_rows
+        self.lay_out(pack)
         self.digest = "+".join(tokenized.digest[:16] for _, tokenized in self.read)
         # What reading the training data has met so far. A stream adds to it as it goes.
         self.tally = self.read[0][1].tally
+
+    def lay_out(self, pack: bool) -> None:
+        """Make the rows, with chat examples packed or one to a row. This tokenises nothing."""
+        self.packed = pack and self.chat
+        self.train, self._held_out = map(self._rows, self._corpora)
+        self.held_out_count = min(len(self._held_out), self._max_held_out_rows or len(self._held_out))
 
     def _rows(self, corpus: Corpus) -> Rows:
         return Rows(corpus, self.block_size, self.packed)
@@ -77,32 +84,26 @@ class Splits:
     def _windows(self) -> Iterator[Rows]:
         tally = Tally()
         later = itertools.islice(windows(self._source, self._encoder, tally), 1, None)
-        for corpus in read_ahead(itertools.chain([_part(self.read[0][1].corpus, self._cut, None)], later)):
+        for rows in read_ahead(itertools.chain([self.train], map(self._rows, later))):
             if tally.tokens > self.tally.tokens:
                 self.tally = tally
-            yield self._rows(corpus)
+            yield rows
 
 
 def _first_window(source: Source, encoder: Encoder) -> Tokenized:
     tally = Tally()
     corpus = next(windows(source, encoder, tally))
-    return Tokenized(corpus, tally, hashlib.sha256(corpus.tokens.tobytes()).hexdigest(), from_cache=False)
+    return Tokenized(
+        corpus, tally, hashlib.sha256(corpus.tokens[0 : corpus.bounds[-1]].tobytes()).hexdigest(), from_cache=False
+    )
 
 
 def _held_out_size(corpus: Corpus, percent: float, name: str) -> int:
     """How many examples, or tokens of plain text, to hold out."""
-    total, least, unit = (
-        (len(corpus.tokens), MIN_TOKENS, "tokens") if corpus.bounds is None else (len(corpus.bounds) - 1, 1, "examples")
-    )
+    total, (least, unit) = len(corpus), (1, "examples") if corpus.chat else (MIN_TOKENS, "tokens")
     if total < 2 * least:
         raise DataError(
             f"{name}: needs at least {2 * least} {unit} to train and to hold some out, but has {total}; "
             "add data, or pass --validation_file"
         )
     return min(max(round(total * percent / 100), least), total - least)
-
-
-def _part(corpus: Corpus, start: int, stop: int | None) -> Corpus:
-    if corpus.bounds is None:
-        return Corpus(corpus.tokens[start:stop], None)
-    return Corpus(corpus.tokens, corpus.bounds[start : None if stop is None else stop + 1])

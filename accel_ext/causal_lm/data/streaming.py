@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from .cache import Corpus
+from .corpus import Corpus
+from .packing import Rows
 from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
@@ -22,22 +23,22 @@ def windows(source: Source, encoder: Encoder, tally: Tally) -> Iterator[Corpus]:
         parts.append(stored)
         size += len(stored)
         if size >= max(WINDOW_TOKENS, encoder.block_size):
-            window = _joined(parts, chat)
-            keep = size if chat else size - size % encoder.block_size
-            yield Corpus(window.tokens[:keep], window.bounds)
-            parts, size = [] if chat else [window.tokens[keep:]], size - keep
+            window, spare = _joined(parts, chat), 0 if chat else size % encoder.block_size
+            yield window.split(len(window) - spare)[0]
+            parts, size = [window.tokens[size - spare : size]] if spare else [], spare
     if size:
         yield _joined(parts, chat)
 
 
 def _joined(parts: list[np.ndarray], chat: bool) -> Corpus:
-    return Corpus(np.concatenate(parts), np.cumsum([0, *map(len, parts)]) if chat else None)
+    bounds = np.cumsum([0, *map(len, parts)])
+    return Corpus(np.concatenate(parts), bounds if chat else bounds[[0, -1]], chat)
 
 
-def read_ahead(corpora: Iterator[Corpus]) -> Iterator[Corpus]:
+def read_ahead(items: Iterator[Rows]) -> Iterator[Rows]:
     """Make the next window on a thread while this one is trained on."""
     with ThreadPoolExecutor(max_workers=1) as pool:
-        coming = pool.submit(next, corpora, None)
-        while (corpus := coming.result()) is not None:
-            coming = pool.submit(next, corpora, None)
-            yield corpus
+        coming = pool.submit(next, items, None)
+        while (rows := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield rows

@@ -7,7 +7,7 @@ import copy
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from .errors import DataError
 from .sources import Source
 from .tally import Tally
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PIECE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 18
 # Tokenizers start a word at its leading space, so a cut before that space changes no token.
@@ -77,11 +78,15 @@ class Encoder:
                 continue
             if len(ids) > self.block_size:
                 tally.note("truncated", chat.place)
+            if any(message["role"] not in _ROLES for message in chat.messages):
+                tally.note("odd_role", chat.place)
+            if not all(message["content"] or "tool_calls" in message for message in chat.messages):
+                tally.note("empty_turn", chat.place)
             tally.documents += 1
             yield np.where(trained, ids, ~ids)[: self.block_size]
 
     def _stream(self, texts: Iterable[Text], tally: Tally) -> Iterator[np.ndarray]:
-        batch: list[str | list[int]] = []
+        batch: list[Sequence[Any]] = []
         size = 0
         for text in texts:
             tally.documents += 1
@@ -93,7 +98,7 @@ class Encoder:
                     batch, size = [], 0
         yield self._join(batch)
 
-    def _join(self, parts: list[str | list[int]]) -> np.ndarray:
+    def _join(self, parts: list[Sequence[Any]]) -> np.ndarray:
         strings = [part for part in parts if isinstance(part, str)]
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         encoded = iter(

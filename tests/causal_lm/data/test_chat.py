@@ -113,6 +113,13 @@ def test_what_is_cut_or_dropped_is_counted(encode, tally):
     assert len(stored) == 32 + 2 * len(encode(short))
 
 
+def test_odd_messages_are_pointed_out(encode, tally):
+    odd = exchange("a", "b", "c", "d")
+    odd["messages"][1]["role"] = "bot"
+    encode(odd, exchange(None, "b"), exchange("a", "b"))
+    assert (tally.counts, tally.documents) == ({"odd_role": 1, "empty_turn": 1}, 3)
+
+
 def test_nothing_left_says_why(encode):
     with pytest.raises(DataError, match="dropped 1 example whose reply starts beyond the block size"):
         encode(exchange("a " * 99, "b"), block_size=32)

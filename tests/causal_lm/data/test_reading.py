@@ -90,6 +90,7 @@ def test_damaged_files_name_the_cause(name, content, words, read, tmp_path):
         "Survey export\n\nid;text\n1;one, two\n;\n2;007\n",
         "sep=;\nid;text\n1;one, two\n2;007\n",
         "text\none, two\n007",
+        'id, text\n1, "one, two"\n2, 007\n',
         'id, Text \n1,"one, two",,\nid, Text \n2,007\n',
     ],
 )

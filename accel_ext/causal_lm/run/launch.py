@@ -1,0 +1,52 @@
+"""The Accelerator that the options ask for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import DistributedType
+
+from ... import Accelerator, PrecisionPolicy
+from .errors import RecipeError
+from .options import Options
+
+SWITCH = {"auto": None, "on": True, "off": False}
+
+
+def make_accelerator(options: Options) -> Accelerator:
+    installed = [str(tracker) for tracker in get_available_trackers()]
+    for name in options.report_to:
+        if name not in (*installed, "all"):  # Accelerate would leave it out without a word.
+            raise RecipeError(
+                f"--report_to {name}: no such tracker is installed; install it, or choose from {installed}"
+            )
+    accelerator = Accelerator(
+        mixed_precision=options.mixed_precision,
+        gradient_accumulation_steps=options.gradient_accumulation_steps,
+        precision_policy=PrecisionPolicy(master_weights=options.master_weights),  # type: ignore[arg-type]
+        log_with=list(options.report_to) or None,
+        project_dir=options.output_dir or ".",
+    )
+    if accelerator.gradient_accumulation_steps != options.gradient_accumulation_steps:
+        raise RecipeError(
+            f"the launcher sets gradient_accumulation_steps to {accelerator.gradient_accumulation_steps}; "
+            "remove that, and pass --gradient_accumulation_steps after the script's name"
+        )
+    if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
+        raise RecipeError(f"the recipe does not run on {accelerator.distributed_type.value}; use the fsdp2 profile")
+    return accelerator
+
+
+@contextmanager
+def tracking(accelerator: Accelerator, options: Options, folder: Path) -> Iterator[None]:
+    """Keep the trackers open. `Accelerator.end_training` would close them, but end the process group too."""
+    accelerator.project_configuration.logging_dir = str(folder / "logs")
+    plain = (bool, int, float, str)
+    settings = {name: value if isinstance(value, plain) else str(value) for name, value in vars(options).items()}
+    accelerator.init_trackers("clm", settings)
+    try:
+        yield
+    finally:
+        for tracker in accelerator.trackers:
+            tracker.finish()

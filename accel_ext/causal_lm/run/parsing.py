@@ -1,0 +1,158 @@
+"""From a command line and a YAML file to checked `Options`."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from .errors import RecipeError, brief
+from .options import DEFAULT_MODEL, DEMO, REFUSED, Options
+from .values import truth
+
+_FIELDS = {option.name: option for option in fields(Options)}
+_COMMA_LISTS = ("lora_target_modules", "lora_modules_to_save", "freeze", "report_to")
+_LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "merge_lora")
+_YAML_NULL = "tag:yaml.org,2002:null"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RecipeError(message)
+
+
+def parse_options(argv: Sequence[str] | None, configs: Path | None = None) -> Options:
+    """Flags win over `--config`, which wins over the defaults. `--config NAME` also looks in `configs`."""
+    flags, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        raise RecipeError(_unknown(unknown[0].split("=")[0], "flag"))
+    given = vars(flags)
+    if "config" in given:
+        from_file = _read_config(given.pop("config"), configs)
+        # Either flag replaces the file's training data, and a number of epochs its number of updates.
+        for flag, displaced in (
+            ("train_file", ("dataset_name", "dataset_config_name")),
+            ("dataset_name", ("train_file",)),
+            ("num_train_epochs", ("max_train_steps",)),
+        ):
+            from_file = {key: value for key, value in from_file.items() if not (flag in given and key in displaced)}
+        given = from_file | given
+    for name in _COMMA_LISTS & given.keys():
+        given[name] = [word.strip() for words in given[name] for word in words.split(",") if word.strip()]
+    if not given.keys() & {"train_file", "dataset_name"}:
+        given = DEMO | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
+    options = Options(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
+    return _checked(_completed(options))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="clm.py",
+        usage="accelerate launch clm.py [--config FILE.yaml] [options]",
+        description="Fine-tune a causal language model. With no data, it runs a short demonstration.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of these options, or a shipped one's name")
+    for name, option in _FIELDS.items():
+        convert, text = option.metadata["convert"], option.metadata["help"]
+        shape: dict[str, Any] = {"metavar": "|".join(getattr(convert, "choices", ["VALUE"]))}
+        if convert is truth:
+            shape = {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif option.default == ():
+            shape |= {"nargs": "+", "action": "extend"}
+        elif option.default is not None:
+            text += f" (default: {option.default})"
+        parser.add_argument(f"--{name}", type=convert, help=text, **shape)
+    return parser
+
+
+def _unknown(spelling: str, what: str) -> str:
+    name = spelling.lstrip("-").replace("-", "_").lower()
+    if name in REFUSED:
+        return f"{spelling} is not supported; {REFUSED[name]}"
+    close = difflib.get_close_matches(name, [*_FIELDS, "config"], n=1)
+    hint = f"did you mean {'--' * (what == 'flag')}{close[0]}?" if close else "--help lists them"
+    return f"unknown {what} {spelling}; {hint}"
+
+
+def _read_config(name: str, configs: Path | None) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    shipped = {file.stem: file for file in sorted(configs.glob("*.yaml"))} if configs else {}
+    if not path.is_file():
+        if (stem := name.removesuffix(".yaml")) not in shipped:
+            raise RecipeError(f"{name}: no such config file; pass a path, or one of {', '.join(shipped)}")
+        path = shipped[stem]
+    try:
+        # Nodes keep each value as it was typed, where YAML's own types would turn `off` to False and `007` to 7.
+        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise RecipeError(f"{path}: cannot be read as YAML ({brief(error)})") from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise RecipeError(f"{path}: expected lines of the form `option: value`")
+    values: dict[str, Any] = {}
+    for key, node in root.value if root else []:
+        place, option = f"{path}, line {key.start_mark.line + 1}", str(key.value)
+        if option not in _FIELDS:
+            raise RecipeError(f"{place}: {_unknown(option, 'key')}")
+        if option in values:
+            raise RecipeError(f"{place}: {option} is set twice; remove one")
+        try:
+            values[option] = None if node.tag == _YAML_NULL else _convert(option, node)
+        except argparse.ArgumentTypeError as error:
+            raise RecipeError(f"{place}: {option}: {error}") from None
+    return {option: value for option, value in values.items() if value not in (None, [])}
+
+
+def _convert(option: str, node: yaml.Node) -> Any:
+    many = _FIELDS[option].default == ()
+    items = node.value if many and isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise argparse.ArgumentTypeError("expected a list of plain values" if many else "expected one plain value")
+    values = [_FIELDS[option].metadata["convert"](item.value) for item in items]
+    return values if many else values[0]
+
+
+def _completed(options: Options) -> Options:
+    model = options.model_name_or_path or (None if options.config_name or options.model_type else DEFAULT_MODEL)
+    trackers = options.report_to or ("all",) * options.with_tracking
+    return replace(
+        options,
+        model_name_or_path=str(Path(model).resolve()) if model and Path(model).exists() else model,
+        report_to=tuple(name.lower() for name in trackers if name.lower() != "none"),
+        keep_best=options.keep_best or options.early_stopping_patience is not None,
+    )
+
+
+def _checked(options: Options) -> Options:
+    from_scratch = options.model_name_or_path is None
+    stray = [name for name in _LORA_OPTIONS if getattr(options, name) and not options.lora_rank]
+    for wrong, message in (
+        (options.train_file and options.dataset_name, "pass --train_file or --dataset_name, not both"),
+        (options.dataset_config_name and not options.dataset_name, "--dataset_config_name needs --dataset_name"),
+        (
+            options.validation_file and not (options.train_file or options.dataset_name),
+            "--validation_file needs data to train on; pass --train_file or --dataset_name",
+        ),
+        (options.streaming and not options.max_train_steps, "a stream has no known length; pass --max_train_steps"),
+        (stray, f"--{stray and stray[0]} needs --lora_rank"),
+        (from_scratch and not options.tokenizer_name, "training from scratch needs --tokenizer_name"),
+        (
+            from_scratch and (options.lora_rank or options.freeze),
+            "--lora_rank and --freeze need trained weights; pass --model_name_or_path",
+        ),
+        (
+            options.model_type and (options.model_name_or_path or options.config_name),
+            "--model_type trains a default config from scratch; drop it, or --model_name_or_path and --config_name",
+        ),
+        (
+            options.resume_from_checkpoint == "latest" and not options.output_dir,
+            "--resume_from_checkpoint latest needs the run's --output_dir",
+        ),
+    ):
+        if wrong:
+            raise RecipeError(message)
+    return options

@@ -1,0 +1,59 @@
+import pytest
+from accel_ext.recipes import clm
+from accelerate.state import AcceleratorState, GradientState
+
+from tests.causal_lm.data.support import chats, write_jsonl
+from tests.recipes.support import TEXT, Run, as_flags, save_model
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """It has dropout, biases and a tied head."""
+    return save_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture
+def chat_file(tmp_path):
+    return write_jsonl(tmp_path / "chat.jsonl", chats(40))
+
+
+@pytest.fixture
+def flags(llama, tmp_path):
+    """The command line of a short run into the folder `name`."""
+
+    def flags(name, **options):
+        usual = {
+            "model_name_or_path": llama,
+            "train_file": TEXT,
+            "block_size": 64,
+            "per_device_train_batch_size": 4,
+            "learning_rate": 3e-3,
+            "max_train_steps": 4,
+            "sample_tokens": 0,
+            "cache_dir": tmp_path / "cache",
+            "output_dir": tmp_path / name,
+        }
+        return as_flags(usual | options)
+
+    return flags
+
+
+@pytest.fixture
+def recipe(flags, tmp_path, capsys, monkeypatch):
+    """Run the recipe in this process, on the CPU. It must succeed, unless `fails`."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+
+    def recipe(name="out", fails=False, **options):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        capsys.readouterr()
+        run = Run(tmp_path / name, clm.main(flags(name, **options)), *capsys.readouterr())
+        assert bool(run.status) == fails, run.err
+        return run
+
+    return recipe

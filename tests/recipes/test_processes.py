@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.causal_lm.data.support import CLEAN_TEXT, make_tokenizer
+from tests.recipes.launching import launch
+from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss
+
+pytestmark = pytest.mark.processes
+
+# Twelve held-out rows in batches of 2 x 5, and an epoch that ends in a short window with a short batch.
+UNEVEN = {
+    "validation_file": TEXT,
+    "max_eval_samples": 12,
+    "per_device_eval_batch_size": 5,
+    "per_device_train_batch_size": 5,
+    "gradient_accumulation_steps": 2,
+    "num_warmup_steps": 2,
+    "max_train_steps": 6,
+    "sample_tokens": 3,
+}
+
+
+@pytest.fixture
+def on_two_ranks(flags, tmp_path):
+    def on_two_ranks(*jobs, fsdp=False):
+        """Each job is a folder name and options. With the option `signal`, rank 1 alone gets SIGTERM."""
+        listed = [
+            {"fsdp": fsdp, "signal": "signal" in options, "flags": flags(name, **UNEVEN | options | {"signal": None})}
+            for name, options in jobs
+        ]
+        (tmp_path / "jobs.json").write_text(json.dumps(listed))
+        status, out, err = launch(ROOT / "tests" / "recipes" / "worker.py", tmp_path / "jobs.json")
+        assert status == 0, err
+        return [Run(tmp_path / name, status, out, err) for name, _ in jobs]
+
+    return on_two_ranks
+
+
+def assert_equals_one_process(run, recipe):
+    one = recipe("one", **UNEVEN | {"per_device_train_batch_size": 10})
+    assert run.column("learning_rate") == one.column("learning_rate")
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert run.column(name) == pytest.approx(one.column(name), rel=1e-5)
+    assert run.results["initial_eval_loss"] == pytest.approx(one.results["initial_eval_loss"], rel=1e-6)
+    assert run.results["sample_after"] == one.results["sample_after"]
+
+
+def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, recipe, gpt2):
+    dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
+    jobs = ("two", {}), ("unbroken", dropout), ("broken", dropout | {"signal": True}), ("broken", dropout)
+    two, unbroken, _, resumed = on_two_ranks(*jobs)
+    assert_equals_one_process(two, recipe)
+    assert resumed.checkpoints == ["step_1"]
+    assert_same_run(unbroken, resumed)
+    assert "processes" in recipe("broken", fails=True, **UNEVEN | dropout).error
+
+
+def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, tmp_path):
+    jobs = [
+        ("sharded", {"checkpointing_steps": 4}),
+        ("resumed", {"resume_from_checkpoint": tmp_path / "sharded" / "step_4"}),
+        ("lora", {"lora_rank": 2, "keep_best": True}),
+        ("half", {"lora_rank": 2, "mixed_precision": "bf16"}),
+    ]
+    sharded, resumed, lora, half = on_two_ranks(*jobs, fsdp=True)
+    assert_equals_one_process(sharded, recipe)
+    assert_same_run(sharded, resumed)
+    assert not (sharded.folder / "step_4" / "model.safetensors").exists(), "it was not sharded"
+    held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:12]
+    with torch.no_grad():
+        exported = AutoModelForCausalLM.from_pretrained(sharded.folder)
+        assert mean_loss(exported, held_out).item() == pytest.approx(sharded.results["eval_loss"], rel=1e-5)
+        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), lora.folder)
+        assert mean_loss(adapted, held_out).item() == pytest.approx(lora.results["eval_loss"], rel=1e-5)
+    assert half.column("loss") == pytest.approx(lora.column("loss"), rel=2**-8)
+
+
+def test_the_script_itself_exits_non_zero_with_one_line(flags):
+    command = [sys.executable, ROOT / "recipes" / "clm.py", *flags("out", train_file="missing.txt")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (1, "error: missing.txt: no such file or folder; check the path\n")
+
+
+def test_runs_killed_at_random_end_with_the_unbroken_runs_weights():
+    command = [sys.executable, ROOT / "benchmarks" / "kills.py", "--kills", "4"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "4 kills" in done.stdout and "identical" in done.stdout

@@ -1,0 +1,98 @@
+import os
+import shutil
+import signal
+
+import pytest
+
+from accel_ext.causal_lm import run as parts
+from tests.causal_lm.data.support import ODD_FILES
+from tests.recipes.support import assert_same_run
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Have this process signal itself during an update."""
+
+    def signal_at(step, number):
+        record, steps = parts.Progress.record, iter(range(1, 1000))
+
+        def record_and_signal(*arguments):
+            if next(steps) == step:
+                signal.raise_signal(number)
+            record(*arguments)
+
+        monkeypatch.setattr(parts.Progress, "record", record_and_signal)
+
+    return signal_at
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"streaming": True, "capture": "on"},
+        {"mixed_precision": "fp16", "master_weights": "compact"},
+        {"lora_rank": 2, "mixed_precision": "bf16", "keep_best": True, "eval_steps": 2, "learning_rate": 0.3},
+    ],
+    ids=["plain", "streamed-captured", "compact", "lora-best"],
+)
+def test_a_resume_in_any_epoch_equals_the_unbroken_run(options, recipe, gpt2):
+    options = options | {"model_name_or_path": gpt2, "gradient_accumulation_steps": 3, "max_train_steps": 10}
+    unbroken = recipe("unbroken", checkpointing_steps=1, **options)
+    for step in (2, 4, 7):
+        path = unbroken.folder / f"step_{step}"
+        assert_same_run(unbroken, recipe(f"from{step}", resume_from_checkpoint=path, **options))
+
+
+@pytest.mark.parametrize("form", ["{}/step_2/", "step_2", "latest", "{}", "{}/step_4"])
+def test_each_way_to_name_a_checkpoint(form, recipe):
+    unbroken = recipe("unbroken", checkpointing_steps=2)
+    folder = shutil.copytree(unbroken.folder, unbroken.folder.with_name("out"))
+    resumed = recipe(checkpointing_steps=2, resume_from_checkpoint=form.format(folder))
+    assert f"after update {2 if 'step_2' in form else 4}" in resumed.out
+    assert_same_run(unbroken, resumed)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_at_the_next_update(number, recipe, signal_at):
+    unbroken, handler = recipe("unbroken"), signal.getsignal(number)
+    signal_at(3, number)
+    stopped = recipe(fails=True, resume_from_checkpoint="latest")
+    assert (stopped.status, stopped.checkpoints, stopped.column("step")) == (128 + number, ["step_3"], [1, 2, 3])
+    assert signal.getsignal(number) == handler
+    assert "--resume_from_checkpoint latest" in recipe(fails=True).error
+    assert_same_run(unbroken, recipe(resume_from_checkpoint="latest"))
+
+
+def test_checkpoints_by_epoch_are_pruned(recipe):
+    options = {"per_device_train_batch_size": 16, "max_train_steps": None, "num_train_epochs": 4}
+    assert recipe(checkpointing_steps="epoch", save_total_limit=2, **options).checkpoints == ["step_6", "step_8"]
+
+
+def test_latest_passes_over_a_damaged_checkpoint(recipe):
+    unbroken, run = recipe("unbroken"), recipe(checkpointing_steps=2)
+    os.truncate(run.folder / "step_4" / "model.safetensors", 100)
+    assert "step_4" in recipe(fails=True, resume_from_checkpoint="step_4").error
+    assert_same_run(unbroken, run)
+    resumed = recipe(resume_from_checkpoint="latest")
+    assert "after update 2" in resumed.out
+    assert_same_run(unbroken, resumed)
+
+
+def test_a_resume_with_other_data_or_batches_is_refused(recipe):
+    run = recipe(checkpointing_steps=2)
+    for change, words in (
+        ({"per_device_train_batch_size": 2}, "--per_device_train_batch_size was 4, is 2"),
+        ({"block_size": 32}, "--block_size was 64, is 32"),
+        ({"train_file": ODD_FILES / "clean.jsonl"}, "the tokenised data"),
+    ):
+        assert words in recipe(fails=True, resume_from_checkpoint="step_2", **change).error
+    assert run.results["steps"] == 4
+    # The same text under another name is the same data.
+    assert recipe(resume_from_checkpoint="step_2", train_file=ODD_FILES / "crlf.txt").column("step") == [1, 2, 3, 4]
+
+
+def test_a_finished_run_can_be_made_longer(recipe):
+    recipe(checkpointing_steps=4)
+    rates = recipe(resume_from_checkpoint="latest", max_train_steps=6).column("learning_rate")
+    assert rates[4:] == pytest.approx([2e-3 / 2, 1e-3 / 2])

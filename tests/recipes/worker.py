@@ -1,0 +1,51 @@
+"""One rank of `test_processes.py`. It runs the recipe several times, since starting processes is the slow part."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from accel_ext.recipes import clm
+from accelerate import FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DistributedType
+
+from accel_ext.causal_lm import run as parts
+
+
+def sharding(options, make=parts.make_accelerator):
+    """Accelerate picks FSDP only on an accelerator, but it works on gloo."""
+    accelerator = make(options)
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        state_dict_type="SHARDED_STATE_DICT",
+        cpu_ram_efficient_loading=False,
+    )
+    if accelerator.mixed_precision != "no":
+        accelerator.state.fsdp_plugin.set_mixed_precision(accelerator.mixed_precision)
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    return accelerator
+
+
+def signalling(progress, *arguments, record=parts.Progress.record):
+    if os.environ["RANK"] == "1":
+        signal.raise_signal(signal.SIGTERM)
+    record(progress, *arguments)
+
+
+if __name__ == "__main__":
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        with (
+            mock.patch.object(AcceleratorState, "destroy_process_group"),
+            mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),
+            mock.patch.object(parts.Progress, "record", signalling if job["signal"] else parts.Progress.record),
+        ):
+            status = clm.main(job["flags"])
+        assert status == (128 + signal.SIGTERM if job["signal"] else 0), job
+        dist.barrier()
