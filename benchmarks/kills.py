@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import re
+import runpy
 import sys
 import tempfile
 import time
@@ -22,10 +23,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from accel_ext.recipes import clm
 from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
+_RECIPE = str(Path(__file__).parents[1] / "recipes" / "clm.py")
 _SAVE_EVERY = 3
 
 
@@ -39,14 +40,16 @@ def make_inputs(folder: Path) -> None:
 
 
 def train(flags: list[str], log: Path) -> None:
-    with log.open("a") as sys.stdout, log.open("a") as sys.stderr:
-        status = clm.main(flags)
-    os._exit(status)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.argv = [_RECIPE, *flags]
+    runpy.run_path(_RECIPE, run_name="__main__")
 
 
 def start(flags: list[str], log: Path) -> BaseProcess:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["accel_ext.recipes.clm", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(["accel_ext.causal_lm.run", "transformers.models.gpt2.modeling_gpt2"])
     process = context.Process(target=train, args=(flags, log), daemon=True)
     process.start()
     return process

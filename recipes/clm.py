@@ -87,7 +87,7 @@ def fine_tune(options: run.Options) -> int:
         output.begin()
         flops = run.flops_per_token(skeleton, data.block_size)
         with (
-            run.tracking(accelerator, options, output.folder),
+            run.tracking(accelerator, options, output.folder, state.step),
             run.Progress(accelerator, state, output.folder, updates, flops) as progress,
             run.StopRequest(accelerator.num_processes) as stop,
             closing(loader.updates(state.position)) as coming,

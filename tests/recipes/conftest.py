@@ -1,9 +1,9 @@
 import pytest
-from accel_ext.recipes import clm
-from accelerate.state import AcceleratorState, GradientState
 
+from recipes import clm
 from tests.causal_lm.data.support import chats, write_jsonl
 from tests.recipes.support import TEXT, Run, as_flags, save_model
+from tests.support import reset_accelerate
 
 
 @pytest.fixture(scope="session")
@@ -49,8 +49,7 @@ def recipe(flags, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
 
     def recipe(name="out", fails=False, **options):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        reset_accelerate()
         capsys.readouterr()
         run = Run(tmp_path / name, clm.main(flags(name, **options)), *capsys.readouterr())
         assert bool(run.status) == fails, run.err

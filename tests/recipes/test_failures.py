@@ -1,9 +1,9 @@
 import pytest
 import torch
-from accel_ext.recipes import clm
 from transformers import BertConfig
 
 from accel_ext.causal_lm import run as parts
+from recipes import clm
 from tests.causal_lm.data.support import ODD_FILES
 
 
@@ -43,6 +43,7 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_run_that_start
     first = recipe(lora_rank=2, checkpointing_steps=2)
     (first.folder / "README.md").write_text("mine")
     before = files_in(first.folder)
+    assert "holds an adapter" in recipe("next", fails=True, model_name_or_path=first.folder).error
     assert "--overwrite_output_dir" in recipe(fails=True).error
     assert "is empty" in recipe(fails=True, overwrite_output_dir=True, train_file=ODD_FILES / "empty.txt").error
     assert files_in(first.folder) == before

@@ -45,6 +45,7 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
         ("--learning-rate 1", "did you mean --learning_rate"),
         ("--learning_rate nan", "--learning_rate: expected a number"),
         ("--max_train_steps 0", "whole number from 1"),
+        ("--per_device_train_batch_size 2000000000", "from 1 to 65536"),
         ("--compile maybe", "one of auto, on, off"),
         ("--encoding base64", "text encoding"),
         ("--merge_lora", "needs --lora_rank"),

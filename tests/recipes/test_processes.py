@@ -1,4 +1,6 @@
 import json
+import os
+import socket
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.causal_lm.data.support import CLEAN_TEXT, make_tokenizer
-from tests.recipes.launching import launch
+from tests.distributed.launching import finish, free_port
 from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss
 
 pytestmark = pytest.mark.processes
@@ -35,9 +37,22 @@ def on_two_ranks(flags, tmp_path):
             for name, options in jobs
         ]
         (tmp_path / "jobs.json").write_text(json.dumps(listed))
-        status, out, err = launch(ROOT / "tests" / "recipes" / "worker.py", tmp_path / "jobs.json")
-        assert status == 0, err
-        return [Run(tmp_path / name, status, out, err) for name, _ in jobs]
+        command = [
+            sys.executable,
+            "-m",
+            "accelerate.commands.launch",
+            "--config_file=accelerate_configs/cpu_2proc.yaml",
+        ]
+        command += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+        command += ["-m", "tests.recipes.worker", tmp_path / "jobs.json"]
+        loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+        env = os.environ | loopback | {"OMP_NUM_THREADS": "1"}
+        ranks = subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        status, output = finish(ranks)
+        assert status == 0, output
+        return [Run(tmp_path / name) for name, _ in jobs]
 
     return on_two_ranks
 

@@ -92,6 +92,12 @@ def test_a_resume_with_other_data_or_batches_is_refused(recipe):
     assert recipe(resume_from_checkpoint="step_2", train_file=ODD_FILES / "crlf.txt").column("step") == [1, 2, 3, 4]
 
 
+def test_resuming_over_another_run_leaves_none_of_its_checkpoints(recipe):
+    source, _ = recipe("source", checkpointing_steps=2), recipe(checkpointing_steps=3, seed=1)
+    resumed = recipe(resume_from_checkpoint=source.folder / "step_2", overwrite_output_dir=True)
+    assert resumed.checkpoints == [] and source.checkpoints == ["step_2", "step_4"]
+
+
 def test_a_finished_run_can_be_made_longer(recipe):
     recipe(checkpointing_steps=4)
     rates = recipe(resume_from_checkpoint="latest", max_train_steps=6).column("learning_rate")

@@ -72,6 +72,11 @@ def test_training_equals_a_plain_loop(recipe, tmp_path):
     assert run.results["eval_loss"] == loss_of(model)
 
 
+@pytest.mark.parametrize("kind", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup"])
+def test_a_run_can_be_all_warm_up(kind, recipe):
+    assert recipe(lr_scheduler_type=kind, num_warmup_steps=2, max_train_steps=2).column("learning_rate") == [0, 1.5e-3]
+
+
 def test_weight_decay_spares_a_familys_own_norm_class(recipe):
     plain, decayed = (recipe(f"decay{rate}", weight_decay=rate, max_train_steps=1).weights for rate in (0, 1))
     assert {name for name in plain if torch.equal(plain[name], decayed[name])} == {n for n in plain if "norm" in n}
@@ -176,6 +181,23 @@ def test_from_scratch_the_embeddings_grow_to_fit_the_tokenizer(recipe, llama, tm
     run = recipe(model_name_or_path=None, config_name=small, tokenizer_name=llama, validation_file=TEXT)
     model = load(run.folder)
     assert model.config.vocab_size == 384 and run.results["eval_loss"] == loss_of(model)
+
+
+def test_sloppy_generation_settings_do_not_cost_the_run(recipe, tmp_path):
+    start = save_model(tmp_path / "start")
+    (start / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
+    assert load(recipe(model_name_or_path=start).folder).generation_config.temperature == 0.6
+
+
+def test_a_data_set_trains_like_its_file(recipe, chat_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl").write_bytes(chat_file.read_bytes())
+    expected = recipe("file", train_file=chat_file)
+    for name in ("first", "second"):
+        run = recipe(name, train_file=None, dataset_name=tmp_path / "set")
+        assert_same_run(run, expected)
+        assert ("(cached)" in run.out) == (name == "second")
 
 
 def test_a_stream_of_a_small_corpus_trains_like_its_cache(recipe):

@@ -8,12 +8,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
-from accel_ext.recipes import clm
 from accelerate import FullyShardedDataParallelPlugin, PartialState
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
 from accel_ext.causal_lm import run as parts
+from recipes import clm
+from tests.support import reset_accelerate
 
 
 def sharding(options, make=parts.make_accelerator):
@@ -39,8 +40,7 @@ def signalling(progress, *arguments, record=parts.Progress.record):
 
 if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        reset_accelerate()
         with (
             mock.patch.object(AcceleratorState, "destroy_process_group"),
             mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import broadcast
+from accelerate.utils import broadcast, gather_object
 
 from ... import Accelerator, DivergenceError
 from .. import causal_lm_loss
@@ -73,14 +73,11 @@ class Evaluator:
 
     def _loss(self) -> float:
         """The mean over all held-out label tokens."""
-        totals = torch.zeros(2, dtype=torch.float64)
         with self._evaluating():
             results = [causal_lm_loss(self.model, batch) for batch in self.loader.held_out()]
-        for result in results:  # Read only now, so that the device is never left waiting.
-            weight = float(torch.as_tensor(result.weight))
-            totals += torch.tensor([float(result.loss) * weight, weight], dtype=torch.float64)
-        total, tokens = self.accelerator.reduce(totals.to(self.accelerator.device), "sum").tolist()
-        return total / tokens
+        # Read only now, so that the device is never left waiting.
+        pairs = gather_object([(float(result.loss), float(torch.as_tensor(result.weight))) for result in results])
+        return sum(loss * tokens for loss, tokens in pairs) / sum(tokens for _, tokens in pairs)
 
     def sample(self) -> None:
         """Note the prompt's greedy continuation.

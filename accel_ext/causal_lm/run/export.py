@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from ... import Accelerator, DivergenceError
 from .adapting import adapt
@@ -57,7 +58,13 @@ def export(weights: Weights, options: Options, config: Any, tokenizer: Any, fold
     staging = folder / ".export"
     shutil.rmtree(staging, ignore_errors=True)
     try:
-        model.save_pretrained(staging, **({"save_embedding_layers": False} if adapter_only else {}))
+        if adapter_only:
+            model.save_pretrained(staging, save_embedding_layers=False)
+        else:
+            # transformers 5.17 loads settings that it refuses to save, such as a temperature with no sampling.
+            generation, model.generation_config = model.generation_config, GenerationConfig()
+            model.save_pretrained(staging)
+            generation.to_json_file(staging / "generation_config.json")
         tokenizer.save_pretrained(staging)
         (staging / "README.md").unlink(missing_ok=True)  # peft's blank model card would replace the user's own.
         # An earlier run's adapter or shards would be loaded in place of this model.

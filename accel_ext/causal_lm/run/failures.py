@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -41,5 +41,7 @@ def memory_advice(accelerator: Accelerator, options: Options, config: Any) -> It
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        advice = memory_plan(options, config, accelerator.mixed_precision, accelerator.device).advice()
-        raise RecipeError(f"out of memory on {accelerator.device}. {advice} (--dry_run shows the plan)") from error
+        advice = "Try --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
+        with suppress(RecipeError):
+            advice = memory_plan(options, config, accelerator.mixed_precision, accelerator.device).advice()
+        raise RecipeError(f"out of memory on {accelerator.device}. {advice}") from error

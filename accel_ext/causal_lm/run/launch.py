@@ -39,12 +39,13 @@ def make_accelerator(options: Options) -> Accelerator:
 
 
 @contextmanager
-def tracking(accelerator: Accelerator, options: Options, folder: Path) -> Iterator[None]:
+def tracking(accelerator: Accelerator, options: Options, folder: Path, step: int) -> Iterator[None]:
     """Keep the trackers open. `Accelerator.end_training` would close them, but end the process group too."""
     accelerator.project_configuration.logging_dir = str(folder / "logs")
     plain = (bool, int, float, str)
     settings = {name: value if isinstance(value, plain) else str(value) for name, value in vars(options).items()}
-    accelerator.init_trackers("clm", settings)
+    # TensorBoard then hides what a killed run logged after its last checkpoint.
+    accelerator.init_trackers("clm", settings, {"tensorboard": {"purge_step": step + 1 if step else 0}})
     try:
         yield
     finally:

@@ -22,7 +22,9 @@ _USUAL_BLOCK_SIZE = 1024
 def _loading(what: str, name: str, flag: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "mismatch" not in str(error):  # Weights that do not fit the config.
+            raise
         cause = brief(error)
         if isinstance(error.__cause__, RepositoryNotFoundError) or "Repo id must" in cause:
             cause = "it is neither a folder nor a Hub repository that you can read"
@@ -31,6 +33,8 @@ def _loading(what: str, name: str, flag: str) -> Iterator[None]:
 
 def load_config(options: Options) -> Any:
     name = options.config_name or options.model_name_or_path
+    if name and (Path(name) / "adapter_config.json").is_file():
+        raise RecipeError(f"{name}: holds an adapter, not a model; resume its run, or export that with --merge_lora")
     if name:
         with _loading("model", name, "--config_name" if options.config_name else "--model_name_or_path"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)

@@ -32,9 +32,10 @@ def make_optimizer(model: nn.Module, options: Options) -> torch.optim.AdamW:
 
 def make_scheduler(optimizer: torch.optim.Optimizer, options: Options, updates: int) -> LambdaLR:
     """A plain scheduler: it counts updates, so it gives the same rates on any number of processes."""
-    # transformers ends the polynomial schedule at 1e-7, and refuses to start it any lower.
-    special = {"lr_end": min(1e-7, options.learning_rate / 2)} if options.lr_scheduler_type == "polynomial" else None
-    return transformers.get_scheduler(options.lr_scheduler_type, optimizer, options.num_warmup_steps, updates, special)
+    kind, warmup = options.lr_scheduler_type if options.learning_rate else "constant", options.num_warmup_steps
+    # transformers' polynomial schedule must start above its end, 1e-7, and divides by the updates after warm-up.
+    special = {"lr_end": min(1e-7, options.learning_rate / 2)} if kind == "polynomial" else None
+    return transformers.get_scheduler(kind, optimizer, warmup, max(updates, warmup + 1), special)
 
 
 def refresh_rates(scheduler: LambdaLR) -> None:

@@ -27,6 +27,7 @@ REFUSED = {
     "hub_token": "run `hf auth login`, or set HF_TOKEN",
 }
 
+_BATCH_SIZE = integer(1, 65_536)
 _SWITCH = one_of("auto", "on", "off")
 _SCHEDULES = one_of("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 
@@ -60,15 +61,15 @@ class Options:
     encoding: str = _option("utf-8", encoding, "the encoding of local files")
     no_keep_linebreaks: bool = _option(False, truth, "remove the line breaks of text files")
     parse_special_tokens: bool = _option(False, truth, "read text such as <|endoftext|> as that special token")
-    block_size: int | None = _option(None, integer(2), "tokens per row (default: 1024, or the model's context)")
+    block_size: int | None = _option(None, integer(2, 2**24), "tokens per row (default: 1024, or the model's context)")
     packing: str = _option("auto", _SWITCH, "put several chat examples in a row")
     streaming: bool = _option(False, truth, "tokenise while training, with no cache", fixed=True)
     cache_dir: str | None = _option(None, str, "where tokens are kept (default: in the datasets cache)")
     overwrite_cache: bool = _option(False, truth, "tokenise again")
 
     # Training
-    per_device_train_batch_size: int = _option(8, integer(1), "rows per micro-batch", fixed=True)
-    per_device_eval_batch_size: int = _option(8, integer(1), "rows per evaluation batch")
+    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "rows per micro-batch", fixed=True)
+    per_device_eval_batch_size: int = _option(8, _BATCH_SIZE, "rows per evaluation batch")
     gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update", fixed=True)
     learning_rate: float = _option(5e-5, number(), "AdamW's peak rate", fixed=True)
     weight_decay: float = _option(0.0, number(), "for all weights but norms and biases", fixed=True)

@@ -41,7 +41,7 @@ class Output:
         if self.accelerator.is_main_process:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / RESULTS).unlink(missing_ok=True)
-            if self.resume_from is None:
+            if not _is_in(self.resume_from, self.folder):
                 for earlier in (*_checkpoints(self.folder), self.folder / "logs" / "clm"):
                     shutil.rmtree(earlier, ignore_errors=True)
         self.accelerator.wait_for_everyone()
@@ -87,8 +87,7 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
         raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")
     if str(folder.resolve()) == options.model_name_or_path:
         raise RecipeError(f"{folder}: holds the model to be trained; pass another --output_dir")
-    continues_here = checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
-    if not (continues_here or options.overwrite_output_dir or options.dry_run):
+    if not (_is_in(checkpoint, folder) or options.overwrite_output_dir or options.dry_run):
         if (folder / RESULTS).exists() or any(any(folder.glob(name)) for name in MODEL_FILES):
             raise RecipeError(f"{folder}: holds a finished run; pass another --output_dir, or --overwrite_output_dir")
         if _checkpoints(folder):
@@ -96,6 +95,10 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
                 f"{folder}: holds checkpoints; pass --resume_from_checkpoint latest, or --overwrite_output_dir"
             )
     return folder, checkpoint
+
+
+def _is_in(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.absolute().parent.resolve() == folder.resolve()
 
 
 def _find_checkpoint(wish: str, folder: Path | None) -> Path | None:

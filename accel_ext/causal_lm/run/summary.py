@@ -12,6 +12,7 @@ from .. import plan_memory
 from ..data import Loader, Splits
 from ..data.tokenizing import token_ids
 from .adapting import adapt
+from .errors import RecipeError, brief
 from .evaluation import perplexity
 from .hardware import device_name, memory_used
 from .models import choose_block_size
@@ -110,12 +111,17 @@ def describe_example(data: Splits, tokenizer: Any, seed: int) -> str:
 
 
 def memory_plan(options: Options, config: Any, mixed_precision: str, device: torch.device) -> Any:
-    return plan_memory(
-        config,
-        batch_size=options.per_device_train_batch_size,
-        block_size=choose_block_size(options, config),
-        mixed_precision=mixed_precision,
-        adapt=lambda model: adapt(model, options),
-        device="cuda" if options.gpu_memory or device.type == "cuda" else "cpu",
-        capacity=options.gpu_memory,
-    )
+    try:
+        return plan_memory(
+            config,
+            batch_size=options.per_device_train_batch_size,
+            block_size=choose_block_size(options, config),
+            mixed_precision=mixed_precision,
+            adapt=lambda model: adapt(model, options),
+            device="cuda" if options.gpu_memory or device.type == "cuda" else "cpu",
+            capacity=options.gpu_memory,
+        )
+    except RuntimeError as error:  # Some layers, such as those that route tokens, cannot run without data.
+        raise RecipeError(
+            f"no memory plan can be made for this {config.model_type} model ({brief(error):.200})"
+        ) from error
