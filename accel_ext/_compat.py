@@ -60,8 +60,13 @@ no_function_modes = torch._C.DisableTorchFunction
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide one-off set-up work from the audit and the tape."""
-    with _disable_current_modes(), no_function_modes():
-        yield
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 # GradScaler
@@ -79,7 +84,8 @@ def scaler_rule(scaler: Any) -> tuple[float, float, int]:
 
 
 def update_scale(scaler: Any, found_inf: Tensor) -> None:
-    torch._amp_update_scale_(*scaler_tensors(scaler, found_inf.device), found_inf, *scaler_rule(scaler))
+    scale, growth_counter = scaler_tensors(scaler, found_inf.device)
+    torch._amp_update_scale_(scale, growth_counter, found_inf, *scaler_rule(scaler))
 
 
 def scaler_stage(scaler: Any, optimizer: Any) -> str:

@@ -1,7 +1,7 @@
 """The `Accelerator` subclass. It delegates: the work is in `precision`, `optim`, `step` and `checkpoint`."""
 
 import contextlib
-import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -45,6 +45,8 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(self, *args: Any, precision_policy: PrecisionPolicy | None = None, **kwargs: Any) -> None:
+        if distributed.launched_for_cpu():
+            os.environ["ACCELERATE_USE_CPU"] = "true"
         super().__init__(*args, **kwargs)
         self._extend(precision_policy)
 
@@ -66,7 +68,7 @@ class Accelerator(accelerate.Accelerator):
         self.precision_policy = policy or PrecisionPolicy()
         if (engine := foreign_engine(self)) and self.precision_policy != PrecisionPolicy():
             raise PrecisionError(f"{engine} owns the dtypes and master weights, so precision_policy cannot be applied.")
-        if self.mixed_precision == "fp16" and self.device.type == "cpu" and not engine:
+        if not engine and self.mixed_precision == "fp16" and self.device.type == "cpu":
             # Stock quietly trains in fp32 here, so that a test on CPU would test nothing.
             self.native_amp = True
             self.scaler = torch.amp.GradScaler(
@@ -143,6 +145,8 @@ class Accelerator(accelerate.Accelerator):
         self._precision.track()
         for optimizer in self._loop.optimizers:
             optimizer.follow_layout()
+            if optimizer.is_compact:  # later, a forward pass would be holding the weights that this moves
+                optimizer.engine.refresh(weights_may_have_changed=True)
 
     def _compact_obstacle(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
         if self.is_fsdp2:
@@ -212,7 +216,7 @@ class Accelerator(accelerate.Accelerator):
         if self._stock_loop_compiler is not None:
             self._stock_loop_compiler.check()
         elif resolve_modes(None, False, plugin, self.device, False, False)[0].on:
-            self._stock_loop_compiler = Compiler(copy.copy(plugin), False, StepStats(), "the update of compact masters")
+            self._stock_loop_compiler = Compiler(plugin, False, StepStats(), "the update of compact masters")
         return self._stock_loop_compiler
 
     # The step
@@ -275,5 +279,5 @@ class Accelerator(accelerate.Accelerator):
         )
 
     def skip_first_batches(self, dataloader: Any, num_batches: int | None = None) -> Any:
-        """As stock. After `load_state` the rest of the epoch is bit-exact, and `num_batches` defaults to the saved one."""
+        """As stock. After `load_state` the rest of the epoch is bit-exact; `num_batches` defaults to the saved one."""
         return loaders.resume(dataloader, num_batches, self.device)

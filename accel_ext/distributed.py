@@ -12,6 +12,11 @@ from .errors import PrecisionError
 from .precision.policy import HALF_DTYPES, PrecisionPolicy
 
 
+def launched_for_cpu() -> bool:
+    """Whether the two-process CPU profile started this process."""
+    return os.environ.get("ROLE_NAME") == "accel_ext_cpu"
+
+
 def refuse_separate_ranks(num_processes: int) -> None:
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if launched > 1 and num_processes == 1:

@@ -26,12 +26,10 @@ def reset_accelerate():
 
 
 def accelerator_on(device="cpu", mixed_precision="no", inductor=False, **kwargs):
-    """On CPU, compiled tests trace with aot_eager unless they ask for Inductor, whose C++ builds take seconds each."""
+    """Compiled tests trace with aot_eager unless they ask for Inductor, whose kernels take seconds each to build."""
     reset_accelerate()
-    if device == "cpu" and not inductor and "dynamo_plugin" not in kwargs:
-        kwargs.setdefault("dynamo_backend", "no")
     accelerator = Accelerator(cpu=device == "cpu", mixed_precision=mixed_precision, **kwargs)
-    if device == "cpu" and not inductor:
+    if not inductor:
         make_step = accelerator.make_step
 
         def make_traced_step(*args, **options):

@@ -72,6 +72,10 @@ def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
     return None
 
 
+def _has_host_data(args: Any) -> bool:
+    return bool(args) and not isinstance(args[0], Tensor) and not (isinstance(args[0], list) and not args[0])
+
+
 class _Functions(TorchFunctionMode):
     """Sees the calls that make no telling ATen call."""
 
@@ -84,7 +88,7 @@ class _Functions(TorchFunctionMode):
         audit = self._audit
         if func in _SILENT_READS and args[0].device.type == audit.device.type:
             audit.report(f"{_SILENT_READS[func]} reads from the device", _STAY_ON_DEVICE)
-        elif func in (torch.tensor, torch.as_tensor) and not isinstance(args[0] if args else None, Tensor):
+        elif func in (torch.tensor, torch.as_tensor) and _has_host_data(args):
             if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == audit.device.type:
                 audit.report("torch.tensor(..., device=...) copies from the host", _MAKE_ON_DEVICE)
         elif func is Tensor.new_tensor and args[0].device.type == audit.device.type:

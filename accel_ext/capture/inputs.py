@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -31,14 +31,14 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
             result[key] = map_tensors(function, value)
         return result
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        result = copy.copy(tree)  # type: ignore[assignment]
+        instance = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(result, field.name, map_tensors(function, getattr(tree, field.name)))
-        return result
+            object.__setattr__(instance, field.name, map_tensors(function, getattr(tree, field.name)))
+        return instance
     return tree
 
 
-def signature(tree: Any, tensors: list[Tensor]) -> Hashable:
+def signature(tree: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """Everything about `tree` that a graph bakes in. Its tensors are appended to `tensors`, in `map_tensors` order."""
     if isinstance(tree, Tensor):
         if tree.requires_grad or tree.layout != torch.strided or tree.is_nested:

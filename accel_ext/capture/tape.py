@@ -76,7 +76,7 @@ class _Recorder(_compat.TorchDispatchMode):
             if func is torch.ops.aten.lift_fresh.default:  # a literal, which later calls may write to
                 self._add(torch.clone, (args[0].clone(),), {}, [args[0]], set(), None)
                 return func(*args)
-            references = map_tensors(self.refer, (args, kwargs))
+            arguments, keywords = map_tensors(self.refer, (args, kwargs))
             known = set(map(_compat.storage_id, inputs))
             before = _random_state() if torch.Tag.nondeterministic_seeded in func.tags else None
             result = func(*args, **kwargs)
@@ -85,7 +85,7 @@ class _Recorder(_compat.TorchDispatchMode):
             reshapes = torch.Tag.inplace_view in func.tags and func.overloadpacket is not torch.ops.aten.resize_
             writes = _compat.written_arguments(func, args, kwargs) and not reshapes
             if writes or not known.issuperset(map(_compat.storage_id, outputs)):
-                self._add(func, *references, outputs, known, before and (before, _random_state()))
+                self._add(func, arguments, keywords, outputs, known, before and (before, _random_state()))
         return result
 
     def _add(self, operator: Any, args: Any, kwargs: Any, outputs: list[Tensor], known: set[int], draws: Any) -> None:

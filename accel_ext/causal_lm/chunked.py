@@ -101,7 +101,7 @@ def _sweep(
     by_hidden = torch.empty_like(hidden) if needs[0] else None
     by_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] and bias is not None else None
-    kernel = softmax_chunk if job.compile is None else job.compile(softmax_chunk)
+    kernel: Any = softmax_chunk if job.compile is None else job.compile(softmax_chunk)
     results = []
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
@@ -171,9 +171,11 @@ def linear_loss(
     """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states."""
     step = current_step.get() or StepContext()
     needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, weight, bias))
-    expected = step.loss_scale if dtype == torch.float16 else torch.ones_like(count)
+    expected = torch.ones_like(count) if any(needs) else None
+    if expected is not None and dtype == torch.float16:
+        expected = step.expected_gradient(count).to(count.device) if step.expected_gradient else None
     job = _Job(rule, dtype, step.compile, needs)
-    return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected if any(needs) else None, job)  # type: ignore[no-any-return]
+    return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected, job)
 
 
 def module_loss(

@@ -26,7 +26,7 @@ class HeadCall:
 
 def plain_projection(head: nn.Module) -> nn.Linear | None:
     """The `nn.Linear` that `head` amounts to, if it does. peft wraps the modules that it trains in full."""
-    saved, active = getattr(head, "modules_to_save", None), getattr(head, "active_adapters", ())
+    saved, active = getattr(head, "modules_to_save", None), getattr(head, "active_adapters", [])
     if saved is not None and len(active) == 1 and active[0] in saved and not getattr(head, "disable_adapters", False):
         head = saved[active[0]]
     return head if type(head) is nn.Linear else None

@@ -48,8 +48,8 @@ def supports_packing(model: nn.Module) -> bool:
 
 
 @functools.cache
-def _forward_arguments(kind: type) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)  # type: ignore[attr-defined]
+def _forward_arguments(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _model_inputs(batch: Mapping[str, Any], target: nn.Module) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _model_inputs(batch: Mapping[str, Any], target: nn.Module) -> dict[str, Any]
             f"input_ids and labels must both be [batch, tokens], with labels unshifted, but they are "
             f"{tuple(batch['input_ids'].shape)} and {tuple(batch['labels'].shape)}."
         )
-    accepted = _forward_arguments(type(target)).union(_ALWAYS_PASSED) - {"labels", "use_cache"}
+    accepted = _forward_arguments(type(target).forward).union(_ALWAYS_PASSED) - {"labels", "use_cache"}
     return {key: value for key, value in batch.items() if key in accepted and value is not None}
 
 

@@ -95,7 +95,8 @@ class MemoryPlan:
         for row in self.rows:
             sizes = (f"{size / GIB:.2f}" for size in (*row.parts, row.total))
             table.append((row.layout, "on" if row.checkpointing else "off", *sizes, "yes" if self.fits(row) else "no"))  # type: ignore[arg-type]
-        title = f"Memory plan in GiB of tensors, for {self.batch_size} x {self.block_size} tokens in {self.capacity / GIB:.2f} GiB"
+        tokens = f"{self.batch_size} x {self.block_size} tokens"
+        title = f"Memory plan in GiB of tensors, for {tokens} in {self.capacity / GIB:.2f} GiB"
         note = "\nThe compact rows assume bf16: that layout needs mixed precision." * (self.mixed_precision == "no")
         return f"{title}\n{format_table(table)}{note}"
 
@@ -147,7 +148,7 @@ def _plan_row(
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         ids = torch.zeros(shape, dtype=torch.long)
-        token = current_step.set(StepContext(None, torch.ones(())))
+        token = current_step.set(StepContext(None, torch.ones_like))
         try:
             with LiveBytes() as live:
                 with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):

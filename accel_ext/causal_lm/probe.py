@@ -47,7 +47,9 @@ def _find_rule(root: nn.Module, model: Any, ids: Tensor) -> tuple[LogitRule | No
     """Feed known logits through the rest of the model. They are large, as a fresh model's own would hide a softcap."""
     vocabulary = model.config.get_text_config().vocab_size
     ramp = torch.linspace(-60, 60, vocabulary, dtype=torch.float32, device=ids.device)
-    own_loss, finals, extras = model.loss_function, [], []
+    own_loss = model.loss_function
+    finals: list[Tensor] = []
+    extras: list[Tensor] = []
 
     def record(call: HeadCall, logits: Tensor) -> Tensor:
         finals.append(logits)
@@ -61,7 +63,7 @@ def _find_rule(root: nn.Module, model: Any, ids: Tensor) -> tuple[LogitRule | No
             return None, "it computes its loss in its own way"
         extras.append(loss.float() - F.cross_entropy(finals[-1][0, :-1].float(), ids[0, 1:]))
     # What the model adds, such as a router's auxiliary loss, is kept, as long as it does not depend on the logits.
-    if not torch.allclose(*extras, atol=1e-4):
+    if not torch.allclose(extras[0], extras[1], atol=1e-4):
         return None, "its loss is not plain cross-entropy"
     tolerance = 4 * torch.finfo(finals[0].dtype).eps + 1e-6
     for rule in _candidate_rules(model.config):

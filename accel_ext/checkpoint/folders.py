@@ -42,7 +42,7 @@ def staging_folder(target: Path) -> Path:
 
 
 def commit(staging: Path, target: Path, facts: dict[str, Any]) -> None:
-    """Seal `staging`, then make it `target`. The first rename decides: before it the old state stands, after it the new."""
+    """Seal `staging` and make it `target`. Until the first rename the old state stands; after it, the new."""
     files = sorted(path for path in staging.rglob("*") if path.is_file())
     listing = {path.relative_to(staging).as_posix(): _checksum(path) for path in files}
     (staging / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **facts, "files": listing}, indent=1))

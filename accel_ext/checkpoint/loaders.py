@@ -1,6 +1,5 @@
 """The position of a prepared data loader, and resuming in the middle of an epoch."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +46,6 @@ def _counted(loader: Any, batches: Iterator[Any], first: int, source: Any) -> It
     position.batches, position.finished = 0, False
 
 
-@functools.cache
 def _tracking(base: Any) -> type:
     def __iter__(self: Any) -> Iterator[Any]:
         self.position = _Position(start=_shuffle_state(self))
@@ -56,9 +54,12 @@ def _tracking(base: Any) -> type:
     return type(base.__name__, (base,), {"__iter__": __iter__, "tracks_position": True})
 
 
+_TRACKING = {base: _tracking(base) for base in (DataLoaderShard, DataLoaderDispatcher)}
+
+
 def track(loader: Any) -> Any:
-    if type(loader) in (DataLoaderShard, DataLoaderDispatcher) and not loader.use_stateful_dataloader:
-        _compat.retype_loader(loader, _tracking(type(loader)))
+    if type(loader) in _TRACKING and not loader.use_stateful_dataloader:
+        _compat.retype_loader(loader, _TRACKING[type(loader)])
         loader.position = _Position()
     return loader
 

@@ -203,9 +203,9 @@ class Checkpointer:
         ]
         names += ["scaler.pt"] if accelerator.scaler is not None else []
         custom = sorted(path.name for path in folder.glob("custom_checkpoint_*.pkl"))
-        if len(custom) != len(self._prepared("custom_objects")):
+        if len(custom) != (registered := len(self._prepared("custom_objects"))):
             raise CheckpointError(
-                f"The checkpoint {folder} holds {len(custom)} custom states, but {len(self._prepared('custom_objects'))} "
+                f"The checkpoint {folder} holds {len(custom)} custom states, but {registered} "
                 "objects are registered for checkpointing."
             )
         for name in custom if foreign_engine(accelerator) else (*custom, *names):

@@ -65,7 +65,7 @@ class FlatLayout:
         """Matching slices of one bucket's buffers, small enough that uncompiled temporaries stay in cache."""
         elements = 1 << (18 if buffers[0].device.type == "cpu" else 24)
         if buffers[0].element_size() == 2:  # compact masters were chosen for want of memory
-            elements = min(elements, max(self.size // 64, 1 << 14))
+            elements = min(elements, max(self.size // 128, 1 << 14))
         rows = elements // self.width
         for start in range(0, len(buffers[0]), rows):
             yield tuple(None if buffer is None else buffer[start : start + rows] for buffer in buffers)

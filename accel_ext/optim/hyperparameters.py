@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 _rate_of = itemgetter("lr")
-_ADAM_SETTINGS = itemgetter("betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize", "amsgrad")
-_SGD_SETTINGS = itemgetter("momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_ADAM_SETTINGS: Any = itemgetter("betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize", "amsgrad")
+_SGD_SETTINGS: Any = itemgetter("momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _GOLDEN = 40503  # 2**16 / golden ratio: its multiples spread most evenly over 16 bits
 
 

@@ -99,7 +99,7 @@ class StockLoop:
     # Unscaling and clipping
 
     def unscale(self, optimizers: Sequence[PreparedOptimizer]) -> None:
-        """Unscale each optimizer at most once. Half gradients would underflow, so those stay scaled until the update."""
+        """Unscale each optimizer at most once. Half gradients would underflow, so they stay scaled."""
         for optimizer in optimizers if self._scaler else ():
             if not optimizer.is_compact and self._stage(optimizer) == "READY":
                 self._scaler.unscale_(optimizer.optimizer)
@@ -107,7 +107,7 @@ class StockLoop:
     def refuse_to_unscale(self, optimizers: Sequence[PreparedOptimizer]) -> None:
         if self._scaler and any(optimizer.is_compact for optimizer in optimizers):
             raise PrecisionError(
-                "With compact masters in fp16 the gradients stay scaled until the update, because they would underflow. "
+                "With compact masters in fp16 gradients stay scaled until the update, or they would underflow. "
                 "Use accelerator.clip_grad_norm_ (it returns the true norm) or clip_grad_value_ instead of unscaling."
             )
 

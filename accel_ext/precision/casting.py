@@ -15,6 +15,8 @@ from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
 _PACKED = (torch.int8, torch.uint8, torch.int32)
+_ASKED = "the model's _keep_in_fp32_modules"
+_TOO_LARGE = "too large for float16"
 _NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
 
 
@@ -28,6 +30,11 @@ class Decision:
     before: torch.dtype
     after: torch.dtype
     why: str
+
+    @property
+    def needs_fp32_range(self) -> bool:
+        """Autocast would cast it to half at each use, and undo the point of storing it wide."""
+        return self.why in (_ASKED, _TOO_LARGE)
 
     @property
     def is_compact(self) -> bool:
@@ -108,11 +115,11 @@ def decide(
         if frozen_dtype is None:
             return p.dtype, "left as loaded"
         if p in asked:
-            return torch.float32, "the model's _keep_in_fp32_modules"
+            return torch.float32, _ASKED
         if p in norms and frozen_dtype in HALF_DTYPES:
             return p.dtype, "norms stay as loaded"
         if _overflows(p, frozen_dtype):
-            return p.dtype, "too large for float16"
+            return p.dtype, _TOO_LARGE
         return frozen_dtype, "frozen_dtype"
 
     # Two parameters over one piece of memory are tied just as one parameter under two names is.

@@ -46,7 +46,7 @@ class PrecisionManager:
     ) -> None:
         """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
         held = set(parameters_of(optimizers))
-        everything = {p for model in models for p in model.parameters()}
+        everything: set[Tensor] = {p for model in models for p in model.parameters()}
         trained = held | {p for p in everything if p.requires_grad}
         use_compact = self._use_compact(everything, trained, device, compact_obstacle)
         plans = [casting.decide(model, self.policy, self.autocast_dtype, trained, use_compact) for model in models]
@@ -103,6 +103,10 @@ class PrecisionManager:
                 self._matched.add(entry)
                 bridges.keep_in_fp32(module)
         bridges.bridge(model, changed=any(d.before != d.after or d.is_compact for d in decisions))
+        wide = {d.parameter for d in decisions if d.needs_fp32_range}
+        for module in model.modules():
+            if not wide.isdisjoint(module.parameters(recurse=False)):
+                bridges.keep_in_fp32(module)
         for hook, wanted in ((compact.load_masters, "is_compact"), (writes.accept_lossless_load, "is_downcast")):
             affected = {d.parameter for d in decisions if getattr(d, wanted)}
             for module in model.modules():
@@ -146,7 +150,7 @@ class PrecisionManager:
         self._decisions = [d for decisions in self._models.values() for d in decisions]
         self._parameters = [d.parameter for d in self._decisions]
         self._downcast = [d.parameter for d in self._decisions if d.is_downcast]
-        self.names = {d.parameter: d.name for d in self._decisions}
+        self.names: dict[Tensor, str] = {d.parameter: d.name for d in self._decisions}
         self._seen: tuple[list[Any], ...] = ()
         self.placement: tuple[list[Any], ...] = ()  # dtypes, requires_grad flags and addresses, as last checked
         self._addresses: dict[Tensor, int] = {}

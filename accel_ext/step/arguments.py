@@ -32,7 +32,7 @@ def refuse_unsupported(accelerator: Any) -> None:
     name = foreign_engine(accelerator)
     if accelerator.parallelism_config and accelerator.parallelism_config.non_data_parallel_size > 1:
         name = "tensor, context or sequence parallelism"
-    if accelerator.mixed_precision == "fp8":
+    if not name and accelerator.mixed_precision == "fp8":
         name = "fp8"
     if name:
         raise NotImplementedError(
@@ -87,7 +87,7 @@ def checked_schedulers(scheduler: Any, optimizers: Sequence[PreparedOptimizer]) 
         ]
         if isinstance(plain, ReduceLROnPlateau) or needed:
             raise ValueError(
-                f"{type(plain).__name__} needs an argument at each step, such as a metric. Leave it out of make_step and "
+                f"{type(plain).__name__} needs an argument, such as a metric. Leave it out of make_step and "
                 "step it yourself: the step follows any change to the learning rate."
             )
         target = getattr(plain, "optimizer", None)

@@ -110,7 +110,7 @@ class Compiler:
             self._entry(key, name, location.of_function(function), None if is_ours else self._plugin.dynamic)
         return functools.partial(self._guarded, self._compiled[key], function)
 
-    def forward_swaps(self, models: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Any]]:
+    def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[tuple[nn.Module, str, Any]]:
         """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""
         swaps: dict[nn.Module, Callable[..., Any]] = {}
         self.region_counts = {}
@@ -122,7 +122,8 @@ class Compiler:
                 entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward)
             # Traced from the loss, the model's loop would unroll into one graph of every block.
-            swaps.setdefault(model, _without_unused_cache(model, model.forward))
+            # Without a cache transformers reads position_ids from the device, which a captured step must not.
+            swaps.setdefault(model, model.forward if captured else _without_unused_cache(model, model.forward))
         return [
             (
                 module,

@@ -13,7 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class StepContext(NamedTuple):
     compile: Compile = None
-    loss_scale: Tensor | None = None  # roughly the gradient that backward will start from
+    # From a loss's weight, about the gradient that its backward will start from. Given only with a loss scaler.
+    expected_gradient: Callable[[Tensor], Tensor] | None = None
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)

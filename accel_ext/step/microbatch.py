@@ -37,12 +37,14 @@ class MicroBatch:
         model: nn.Module,
         window: Window,
         compiler: Compiler | None,
+        captured: bool,
         autocast: Callable[[], Any],
     ) -> None:
         self._loss_fn = loss_fn
         self._model = model
         self._window = window
         self._compiler = compiler
+        self._captured = captured
         self._autocast = autocast
         self._swaps: list[tuple[Any, str, Any]] = []
         self._only_into: list[Tensor] | None = None
@@ -58,12 +60,12 @@ class MicroBatch:
             self._only_into = [p for engine in self._window.engines for p in engine.parameters if p.requires_grad]
 
     @contextlib.contextmanager
-    def _surroundings(self, compiled: bool) -> Iterator[None]:
-        compiler = self._compiler if compiled else None
+    def _surroundings(self, real: bool) -> Iterator[None]:
+        compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
-            self._forwards = compiler.forward_swaps(self._roots)
-        scale = self._window.scale if self._window.scaler is not None else None
-        token = current_step.set(StepContext(compiler, scale))
+            self._forwards = compiler.forward_swaps(self._roots, self._captured)
+        is_scaled = self._window.scaler is not None and real
+        token = current_step.set(StepContext(compiler, self._expected_gradient if is_scaled else None))
         was_uncached, AutocastControl.uncached = AutocastControl.uncached, True
         try:
             with (
@@ -75,10 +77,16 @@ class MicroBatch:
             AutocastControl.uncached = was_uncached
             current_step.reset(token)
 
+    def _expected_gradient(self, weight: Tensor) -> Tensor:
+        window = self._window
+        if is_self_contained(self._loss_fn):
+            return window.scale * window.share(weight.to(window.total))
+        return window.scale / window.size  # a user's loss may return another weight
+
     def forward_only(self, batch: Any) -> None:
         """Uncompiled, for an audit or a diagnosis."""
         keeps_graph = not is_self_contained(self._loss_fn)  # a user's loss may differentiate inside itself
-        with self._surroundings(compiled=False), torch.set_grad_enabled(keeps_graph), self._autocast():
+        with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self._model, map_tensors(lambda tensor: tensor, batch))
 
     def __call__(self, batch: Any) -> tuple[Tensor, dict[str, Any], list[int]]:
@@ -89,7 +97,7 @@ class MicroBatch:
             loss_fn = self._compiler(loss_fn)
         window.latch_scale()
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
-        with self._surroundings(compiled=True), torch.enable_grad():
+        with self._surroundings(real=True), torch.enable_grad():
             with self._autocast():
                 result = _as_weighted(loss_fn(self._model, batch))
             if self._compiler is not None:

@@ -72,7 +72,7 @@ class Step:
         self._window = Window(self._engines, self._device, accelerator.num_processes, scaler)
         autocast = AutocastKwargs(enabled=getattr(accelerator.autocast_handler, "enabled", True), cache_enabled=False)
         self._micro_batch = MicroBatch(
-            loss_fn, self._model, self._window, self._compiler, lambda: accelerator.autocast(autocast)
+            loss_fn, self._model, self._window, self._compiler, captures.on, lambda: accelerator.autocast(autocast)
         )
         self._update = Update(self._window, max_grad_norm, self._sharded)
         self._python_state = PythonState(loss_fn, [self._model])
@@ -164,7 +164,8 @@ class Step:
         return contextlib.nullcontext()
 
     def _verify(self) -> None:
-        names = {**{p: name for name, p in self._model.named_parameters()}, **self._precision.names}
+        names: dict[Any, str] = {p: name for name, p in self._model.named_parameters()}
+        names.update(self._precision.names)
         for engine, touched in zip(self._engines, self._window.touched, strict=True):
             strays = [p for p in engine.parameters if p not in names]
             if strays and len(strays) == len(engine.parameters) and not touched:
@@ -195,6 +196,7 @@ class Step:
         compact.restored_remainders.clear()
         for optimizer in self._optimizers:
             optimizer.skip_flag = not outcome.applied
+            _compat.mark_optimizer_stepped(optimizer)
         if outcome.applied:
             for scheduler in self._schedulers:
                 scheduler.step()

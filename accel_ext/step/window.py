@@ -36,7 +36,7 @@ class Window:
         for engine in self.engines:
             if engine.window_owner not in (None, self):
                 raise RuntimeError(
-                    "Another step is in the middle of an accumulation window on the same optimizer, and their gradients "
+                    "Another step is in the middle of an accumulation window on the same optimizer, so gradients "
                     "would mix. Finish its window first, or use one step whose loss function tells the batches apart."
                 )
         if self.calls == 0:
@@ -48,16 +48,18 @@ class Window:
         else:
             self.touched = [engine.gradients.adopt() for engine in self.engines]
 
+    def share(self, weight: Tensor | None) -> Tensor:
+        if self.size == 1:  # the window's whole weight is known
+            return torch.ones_like(self.total) if weight is None else weight.sign()
+        if weight is None:
+            return torch.full_like(self.total, 1 / self.size) / self.reference
+        if not self._has_reference:
+            self._agree_on_reference(weight)
+        return weight / self.reference / self.size
+
     def seed(self, weight: Tensor | None) -> Tensor:
         """Count a micro-batch in, and return the gradient that its backward starts from."""
-        if weight is None:
-            share = torch.full_like(self.total, 1 / self.size) / self.reference
-        elif self.size == 1:
-            share = (weight != 0) * weight.sign()
-        else:
-            if not self._has_reference:
-                self._agree_on_reference(weight)
-            share = weight / self.reference / self.size
+        share = self.share(weight)
         self.total.add_(share)
         return share * self.scale if self.scaler is not None else share
 

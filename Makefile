@@ -1,0 +1,48 @@
+# `make demo` and `make test` set up everything that they need, in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+OLDEST := .venv/oldest
+CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint tests/optim
+# Two workers with one thread each: tiny models gain nothing from more threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-oldest test-upstream lint gpu
+
+.venv/installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)'
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/accelerate launch --num_processes 1 recipes/clm.py
+
+test: .venv/installed
+	$(PYTEST)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The oldest supported accelerate and transformers, laid over the same torch.
+$(OLDEST)/installed: .venv/installed
+	$(BIN)/pip install -q --upgrade --target $(OLDEST) 'transformers==5.17.*'
+	$(BIN)/pip install -q --upgrade --target $(OLDEST) --no-deps 'accelerate==1.15.*'
+	touch $@
+
+test-oldest: $(OLDEST)/installed
+	PYTHONPATH=$(OLDEST) $(PYTEST) $(CORE_TESTS)
+
+# Accelerate's own tests, from its source distribution, with our class swapped in.
+test-upstream: .venv/installed
+	$(BIN)/python -m tests.upstream
+
+# On a machine with a GPU, using the torch that $(PYTHON) has. It needs neither the network nor datasets.
+GPU_OUTPUT ?= benchmarks/results
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	timeout 270 $(PYTHON) -m pytest -q -m cuda tests/step/test_parity.py tests/capture/test_hazards.py; tests=$$?; \
+	$(PYTHON) -m benchmarks.speed gpt2 --only eager capture both compile --repeats 2 --budget 230 \
+		--output $(GPU_OUTPUT) && exit $$tests

@@ -1,0 +1,1 @@
+"""Measurements. Run each module with `python -m benchmarks.NAME`."""

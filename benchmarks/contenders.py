@@ -1,0 +1,168 @@
+"""The ways to train one workload. Run as a module, it measures one of them and prints the result as JSON."""
+
+import functools
+import json
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
+
+import accel_ext
+from accel_ext.causal_lm import causal_lm_loss
+
+from .workloads import WORKLOADS, Workload
+
+RATE, DECAY, CLIP = 1e-4, 0.01, 1.0
+Tick = Callable[[Any, Any], None]  # called after each update, with its loss and gradient norm
+
+
+def _adamw(model: Any, **options: Any) -> torch.optim.AdamW:
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=DECAY, **options)
+
+
+def _arguments(work: Workload) -> dict[str, Any]:
+    return {
+        "cpu": work.device == "cpu",
+        "mixed_precision": work.precision,
+        "gradient_accumulation_steps": work.accumulation,
+        "kwargs_handlers": [GradScalerKwargs(init_scale=1024.0)],  # so that no contender skips an update
+    }
+
+
+def stock(work: Workload, model: Any, tick: Tick, kind: type = accelerate.Accelerator, **dynamo: Any) -> None:
+    accelerator = kind(**_arguments(work), dynamo_plugin=TorchDynamoPlugin(**dynamo))
+    model, optimizer = accelerator.prepare(model, _adamw(model, fused=True))
+    for batch in work.batches():
+        with accelerator.accumulate(model):
+            torch.compiler.cudagraph_mark_step_begin()
+            loss = model(**batch).loss
+            accelerator.backward(loss)
+            norm = accelerator.clip_grad_norm_(model.parameters(), CLIP) if accelerator.sync_gradients else None
+            optimizer.step()
+            optimizer.zero_grad()
+        if norm is not None:
+            tick(loss, norm)
+
+
+def ours(work: Workload, model: Any, tick: Tick, compile: bool, capture: bool, layout: str = "fp32") -> None:
+    policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
+    accelerator = accel_ext.Accelerator(**_arguments(work), precision_policy=policy)
+    model, optimizer = accelerator.prepare(model, _adamw(model))
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=CLIP, compile=compile, capture=capture)
+    for batch in work.batches():
+        if (out := step(batch)).updated:
+            tick(out.loss, out.grad_norm)
+
+
+def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bool = False) -> None:
+    base: Any = transformers.Trainer
+    arguments: Any = transformers.TrainingArguments
+    extras: dict[str, Any] = {"train_dataset": [0]}
+    options = {"use_liger_kernel": liger, "gradient_checkpointing": False}
+    if sft:
+        import datasets
+        import tokenizers
+        import trl
+
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<eos>": 0}, unk_token="<eos>"))
+        base, arguments = trl.SFTTrainer, trl.SFTConfig
+        extras["train_dataset"] = datasets.Dataset.from_dict({"input_ids": [[1, 2]]})
+        extras["processing_class"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    latest: dict[str, Any] = {}
+
+    class Timed(base):
+        def get_train_dataloader(self) -> Any:
+            masks = {"attention_mask": torch.ones(work.rows, work.tokens, dtype=torch.long)} if sft else {}
+            batches: Any = [batch | masks for batch in work.batches()]
+            return self.accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
+
+    class Ticks(transformers.TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+            if not latest:  # only the first update is logged, because logging reads from the device
+                latest.update(logs)
+                tick(logs["loss"], logs["grad_norm"])
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if latest:
+                tick(None, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = arguments(
+            output_dir=folder,
+            max_steps=work.warm_up + work.updates,
+            gradient_accumulation_steps=work.accumulation,
+            lr_scheduler_type="constant",
+            max_grad_norm=CLIP,
+            bf16=work.precision == "bf16",
+            fp16=work.precision == "fp16",
+            use_cpu=work.device == "cpu",
+            logging_first_step=True,
+            logging_steps=10**6,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            **{name: value for name, value in options.items() if value or sft},
+        )
+        optimizers = _adamw(model, fused=True), None
+        Timed(model=model, args=settings, callbacks=[Ticks()], optimizers=optimizers, **extras).train()
+
+
+CONTENDERS: dict[str, Callable[[Workload, Any, Tick], None]] = {
+    "stock eager": stock,
+    "stock compiled": functools.partial(stock, backend="inductor"),
+    "stock reduce-overhead": functools.partial(stock, backend="inductor", mode="reduce-overhead"),
+    "stock regional": functools.partial(stock, backend="inductor", use_regional_compilation=True),
+    "Trainer": trainer,
+    "SFTTrainer": functools.partial(trainer, sft=True),
+    "Trainer with Liger": functools.partial(trainer, liger=True),
+    "import only": functools.partial(stock, kind=accel_ext.Accelerator),
+    "eager": functools.partial(ours, compile=False, capture=False),
+    "compile": functools.partial(ours, compile=True, capture=False),
+    "capture": functools.partial(ours, compile=False, capture=True),
+    "both": functools.partial(ours, compile=True, capture=True),
+    "both, compact": functools.partial(ours, compile=True, capture=True, layout="compact"),
+}
+NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
+
+
+def measure(work: Workload, contender: str) -> dict[str, float]:
+    model, on_gpu = work.model(), work.device == "cuda"
+    count = sum(p.numel() for p in model.parameters())
+    result: dict[str, float] = {}
+    times: list[float] = []
+
+    def tick(loss: Any, norm: Any) -> None:
+        if not times:
+            result.update(first_loss=float(torch.as_tensor(loss).detach()), first_norm=float(norm))
+        if on_gpu and len(times) + 1 in (work.warm_up, work.warm_up + work.updates):
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
+
+    torch.manual_seed(2)
+    began = time.perf_counter()
+    CONTENDERS[contender](work, model, tick)
+    peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    speed = work.updates * work.accumulation * work.rows * work.tokens / (times[-1] - times[work.warm_up - 1])
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        ids = work.batches()[0]["input_ids"][:1]
+        result["final_loss"] = model.eval()(input_ids=ids, labels=ids).loss.item()
+    config = model.config
+    flops = (4 if work.lora else 6) * count + 6 * config.num_hidden_layers * config.hidden_size * work.tokens
+    steady = times[work.warm_up - 1] - began
+    return result | {
+        "tokens_per_second": speed,
+        "peak_bytes": peak,
+        "seconds_to_steady": steady,
+        "flops": speed * flops,
+    }
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(measure(WORKLOADS[sys.argv[1]], sys.argv[2])))

@@ -1,0 +1,60 @@
+"""Host time of a replayed step, beyond the replays themselves.
+
+python -m benchmarks.overhead
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState
+
+from accel_ext import Accelerator
+
+from . import results
+
+
+def microseconds(tensors: int, groups: int) -> float:
+    """Each graph is replayed once and its result reused, so that what is left is our Python. The rates change every step."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator()
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(tensors // 2)))
+    optimizer = torch.optim.AdamW([{"params": list(model.parameters())[i::groups]} for i in range(groups)])
+    model, optimizer = accelerator.prepare(model, optimizer)
+    step: Any = accelerator.make_step(lambda m, b: m(b["x"]).sum(), model, optimizer, compile=False, capture=True)
+    batch = {"x": torch.ones(2, 4, device=accelerator.device)}
+    step(batch)
+    backend = step._graphs.backend
+    record = backend.record
+
+    def record_without_replay(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
+        replay, result = record(function)
+        return lambda keep=replay: result, result
+
+    backend.record = record_without_replay
+    times = []
+    for index in range(1000):
+        for group in optimizer.param_groups:
+            group["lr"] = 1 / (1000 + index)
+        began = time.perf_counter()
+        step(batch)
+        times.append(time.perf_counter() - began)
+    return median(times) * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=results.FOLDER)
+    output, device = parser.parse_args().output, "cuda" if torch.cuda.is_available() else "cpu"
+    for tensors, groups in ((4, 4), (400, 4), (400, 400)):
+        values = {"microseconds per step": round(microseconds(tensors, groups))}
+        results.record(output, device, "overhead", f"{tensors} tensors in {groups} groups", values)
+        print(tensors, groups, values)
+
+
+if __name__ == "__main__":
+    main()

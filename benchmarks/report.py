@@ -1,0 +1,114 @@
+"""Rewrite the tables and the chart in docs/benchmarks.md from the results files.
+
+python -m benchmarks.report
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from . import results
+from .workloads import SHAPES, WORKLOADS
+
+Runs = dict[str, list[dict[str, Any]]]
+DOCS = Path(__file__).parents[1] / "docs"
+PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense half precision, SXM
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _finished(runs: Runs) -> Runs:
+    return {name: good for name, its in runs.items() if (good := [run for run in its if "error" not in run])}
+
+
+def _speed(runs: list[dict[str, Any]]) -> float:
+    return median(run["tokens_per_second"] for run in runs)
+
+
+def disagreeing(workload: str, runs: Runs) -> list[str]:
+    """Contenders whose first loss, first gradient norm or final loss is not stock eager's."""
+    work, finished = WORKLOADS[workload], _finished(runs)
+    # GPT-2 has dropout, for which stock's compiled kernels and Trainer draw other masks.
+    exact = work.precision == "no" and SHAPES[work.shape]["model_type"] != "gpt2"
+    keys = ("first_loss", "first_norm", "final_loss") if work.accumulation == 1 else ("first_norm", "final_loss")
+    return [
+        name
+        for name, its in finished.items()
+        for reference in finished.get("stock eager", [])[:1]
+        if not all(math.isclose(run[k], reference[k], rel_tol=1e-3 if exact else 3e-2) for run in its for k in keys)
+    ]
+
+
+def speed_table(workload: str, runs: Runs, hardware: str) -> str:
+    work, finished = WORKLOADS[workload], _finished(runs)
+    baseline = _speed(finished["stock eager"]) if "stock eager" in finished else math.nan
+    peak_flops = next((flops for name, flops in PEAK_FLOPS.items() if name in hardware), None)
+    header = ["contender", "tokens/s", "range", "x stock eager", "peak GiB", "cold start s", "warm start s", "agrees"]
+    rows = []
+    for name, its in finished.items():
+        speeds, starts = ([run[key] for run in its] for key in ("tokens_per_second", "seconds_to_steady"))
+        row = [
+            name,
+            f"{median(speeds):,.0f}",
+            f"{min(speeds):,.0f} to {max(speeds):,.0f}",
+            f"{median(speeds) / baseline:.2f}",
+        ]
+        row += [f"{median(run['peak_bytes'] for run in its) / 2**30:.2f}", f"{starts[0]:.1f}"]
+        row += [
+            f"{median(starts[1:]):.1f}" if starts[1:] else "-",
+            "NO" if name in disagreeing(workload, runs) else "yes",
+        ]
+        rows.append(row + ([f"{median(run['flops'] for run in its) / peak_flops:.0%}"] if peak_flops else []))
+    precision = "fp32" if work.precision == "no" else work.precision
+    title = f"**{workload}**: {work.rows} x {work.tokens} tokens, {precision}, {len(runs['stock eager'])} runs each"
+    failures = [f"\n{name} did not run: {its[0]['error']}" for name, its in runs.items() if name not in finished]
+    return "\n".join([title, "", _table(header + ["utilisation"] * bool(peak_flops), rows), *failures])
+
+
+def _chart(speeds: dict[str, Runs], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.2 * len(speeds), 3.6), layout="constrained")
+    for axes, (workload, runs) in zip(figure.subplots(1, len(speeds), squeeze=False)[0], speeds.items(), strict=True):
+        finished = _finished(runs)
+        colours = ["#999999" if name.startswith("stock") or "Trainer" in name else "#1f6fb2" for name in finished]
+        axes.barh(list(finished), [_speed(its) for its in finished.values()], color=colours)
+        axes.set(title=workload, xlabel="tokens per second (accel_ext in blue)")
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    blocks: dict[str, list[str]] = {}
+    for path in sorted(results.FOLDER.glob("*.json")):
+        content = json.loads(path.read_text())
+        versions = ", ".join(f"{name} {version}" for name, version in content["versions"].items())
+        if speeds := content.get("speed"):
+            _chart(speeds, DOCS / f"{path.stem}.png")
+            blocks.setdefault("speed", []).append(
+                f"### {content['hardware']}\n\n{versions}.\n\n![Speeds]({path.stem}.png)"
+            )
+            blocks["speed"] += [speed_table(name, runs, content["hardware"]) for name, runs in speeds.items()]
+        for section in ("memory", "quality", "overhead"):
+            if rows := content.get(section):
+                header = ["on " + content["hardware"], *next(iter(rows.values()))]
+                blocks.setdefault(section, []).append(
+                    _table(header, ([name, *row.values()] for name, row in rows.items()))
+                )
+    page = DOCS / "benchmarks.md"
+    text = page.read_text()
+    for section, parts in blocks.items():
+        start, end = f"<!-- {section} -->", f"<!-- end of {section} -->"
+        before, _, after = re.split(f"({start}.*{end})", text, flags=re.DOTALL)
+        text = "\n".join([before + start, "\n\n".join(parts), end + after])
+    page.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,288 @@
+"""What each rank runs. One launch serves many checks, because starting the processes takes longer than they do."""
+
+import functools
+import itertools
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.utils import FullyShardedDataParallelPlugin
+
+from accel_ext import Accelerator, CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
+from accel_ext.causal_lm import causal_lm_loss
+from tests.support import (
+    CAPTURE,
+    DTYPES,
+    MODES,
+    accelerator_on,
+    assert_same,
+    mlp,
+    mse,
+    own_loss,
+    plain_loop,
+    poisoned,
+    regression_batches,
+    stock_loop,
+    tiny_lm,
+    token_batches,
+    weights,
+)
+
+DEVICE = "cuda" if torch.cuda.device_count() > 1 and "--cuda" in sys.argv else "cpu"
+
+
+def sgd(model, rate=0.1):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], rate, momentum=0.5)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 1e-2)
+
+
+def assert_ranks_agree(state):
+    everyone = [None, None]
+    dist.all_gather_object(everyone, {name: value.cpu() for name, value in state.items()})
+    assert_same(*everyone)
+
+
+def uneven_batches(count):
+    """Rank 0's micro-batches have 2 label tokens and rank 1's have 30. Also the joined batch of each window."""
+    batches = token_batches(count * 4, device=DEVICE)
+    for batch in batches[::2]:
+        batch["labels"][:, 2:] = -100
+    whole = [{k: torch.cat([b[k] for b in batches[i : i + 4]]) for k in batches[0]} for i in range(0, count * 4, 4)]
+    return batches[dist.get_rank() :: 2], whole
+
+
+def equals_one_process(mode, precision, layout):
+    policy = PrecisionPolicy(master_weights=layout)
+    accelerator = accelerator_on(DEVICE, precision, gradient_accumulation_steps=2, precision_policy=policy)
+    make = sgd if layout == "fp32" else adamw
+    (mine, whole), reference, model = uneven_batches(3), tiny_lm().to(accelerator.device), tiny_lm()
+    _, norms = plain_loop(own_loss, reference, make(reference), whole, clip=1.0)
+    model, optimizer = accelerator.prepare(model, make(model))
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, **MODES[mode])
+    outputs = [step(batch) for batch in mine[:4]]
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+        outputs.append(step(mine[4]))
+        assert reduce.call_count == 0
+        outputs.append(step(mine[5]))
+        assert reduce.call_count == 2  # the window's weight, and one bucket
+    tolerance = {"no": 1e-5, "fp16": 3e-3, "bf16": 3e-2}[precision]
+    assert [out.grad_norm.item() for out in outputs if out.updated] == pytest.approx(norms, rel=tolerance)
+    assert all(p.is_cpu or p.device == accelerator.device for p in model.parameters())
+    if layout == "fp32":
+        assert_same(accelerator.get_state_dict(model), reference, tolerance / 10)
+    assert_ranks_agree(accelerator.get_state_dict(model))
+
+
+def ranks_that_differ_neither_hang_nor_drift():
+    """Other shapes, a fallback on one rank, a weight that only one rank uses, an overflow on one, BatchNorm."""
+    accelerator = accelerator_on(DEVICE, "fp16", dynamo_backend="cudagraphs")
+    rank, model = accelerator.process_index, torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(4))
+    model.rare = torch.nn.Parameter(torch.ones(()))
+    model, optimizer = accelerator.prepare(model, adamw(model))
+
+    def loss_fn(model, batch):
+        loss = mse(model, batch)
+        return loss * model.rare + 0 * loss.item() if rank else loss
+
+    step, skips = accelerator.make_step(loss_fn, model, optimizer), []
+    with warnings.catch_warnings(action="ignore"):
+        for index in range(10):
+            batch = regression_batches(1, 4 + rank + index % 2, DEVICE, seed=index + 50 * rank)[0]
+            skips.append(bool(step(poisoned(batch) if (index, rank) == (8, 0) else batch).skipped))
+    assert skips[7:] == [False, True, False] and (step.stats.replays > 0) == (rank == 0)
+    state = accelerator.get_state_dict(model)
+    assert state["rare"] != 1
+    assert_ranks_agree({**state, "scale": torch.tensor(accelerator.scaler.get_scale())})
+
+
+def stock_loop_before_and_after_a_step(layout):
+    accelerator = accelerator_on(DEVICE, "bf16", precision_policy=PrecisionPolicy(master_weights=layout))
+    model, teacher = mlp().bfloat16(), mlp().requires_grad_(False)
+    model, teacher, optimizer = accelerator.prepare(model, teacher, adamw(model))
+    batches = regression_batches(4, device=DEVICE, seed=accelerator.process_index)
+    stock_loop(accelerator, mse, model, optimizer, batches, clip=1.0)
+    step = accelerator.make_step(mse, model, optimizer, **CAPTURE)
+    for batch in batches:
+        step(batch)
+    with torch.no_grad():
+        model(batches[0]["x"])
+    stock_loop(accelerator, mse, model, optimizer, batches, clip=1.0)
+    assert_ranks_agree(accelerator.get_state_dict(model))
+
+
+def unfrozen_weight_is_reduced_or_refused():
+    accelerator, model = accelerator_on(DEVICE), mlp()
+    model[0].requires_grad_(False)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    model.requires_grad_(True)
+    batches = regression_batches(2, device=DEVICE, seed=accelerator.process_index)
+    with pytest.raises(PrecisionError, match="never reduce"):
+        stock_loop(accelerator, mse, model, optimizer, batches)
+    accelerator.make_step(mse, model, optimizer)(batches[0])
+    assert_ranks_agree(weights(model))
+    assert (model.module[0].weight.cpu() != mlp()[0].weight).all()
+
+
+def prepared_schedule_keeps_accelerates_rule():
+    accelerator, model = accelerator_on(DEVICE), mlp()
+    optimizer = adamw(model)
+    plain, other = (torch.optim.lr_scheduler.StepLR(optimizer, 1) for _ in range(2))
+    model, optimizer, prepared = accelerator.prepare(model, optimizer, other)
+    accelerator.make_step(mse, model, optimizer, [plain, prepared])(regression_batches(1, device=DEVICE)[0])
+    assert (plain.last_epoch, other.last_epoch) == (1, 2)
+
+
+def with_fsdp2(precision, **options):
+    accelerator = accelerator_on(DEVICE, precision, **options)
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="SHARDED_STATE_DICT"
+    )
+    if precision != "no":
+        plugin.set_mixed_precision(precision)
+    accelerator.state.fsdp_plugin = plugin
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    return accelerator
+
+
+def resumes_exactly(folder, make_accelerator, mode):
+    def run(first):
+        accelerator, model = make_accelerator(), tiny_lm(attention_dropout=0.1, tie_word_embeddings=True)
+        model, optimizer = accelerator.prepare(model, adamw(model))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        step = accelerator.make_step(causal_lm_loss, model, optimizer, schedule, **MODES[mode])
+        torch.manual_seed(accelerator.process_index + first)
+        if first:
+            accelerator.load_state(folder)
+        for index, batch in list(enumerate(uneven_batches(4)[0]))[first:]:
+            if index == 4 and not first:
+                accelerator.save_state(folder)
+            step(batch)
+        return accelerator, {name: value.clone() for name, value in accelerator.get_state_dict(model).items()}
+
+    (_, unbroken), (accelerator, resumed) = run(0), run(4)
+    assert_same(resumed, unbroken)
+    if accelerator.is_main_process:
+        (folder / "accel_ext_rank_1.pt").unlink()
+    with pytest.raises(CheckpointError, match="accel_ext_rank_1"):
+        accelerator.load_state(folder)
+
+
+def fsdp2_equals_one_process(mode, precision, lora, tied):
+    def build():
+        model = tiny_lm(tie_word_embeddings=tied).to(DTYPES[precision]).float()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(model, config) if lora else model
+
+    accelerator = with_fsdp2(precision, gradient_accumulation_steps=2)
+    (mine, whole), reference, model = uneven_batches(2), build().to(accelerator.device), build()
+    _, norms = plain_loop(own_loss, reference, sgd(reference), whole, clip=1.0)
+    model, optimizer = accelerator.prepare(model if lora else model.to(DTYPES[precision]), sgd(model))
+    with pytest.raises(CaptureError, match="FSDP2"):
+        accelerator.make_step(causal_lm_loss, model, optimizer, capture=True)
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, **MODES[mode])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "causal_lm_loss falls back")
+        outputs = [step(batch) for batch in mine]
+    tolerance = {"no": 1e-5, "fp16": 5e-3, "bf16": 3e-2}[precision]
+    assert [out.grad_norm.item() for out in outputs if out.updated] == pytest.approx(norms, rel=tolerance)
+    for name, p in model.named_parameters():
+        assert p.dtype == (DTYPES[precision] if not p.requires_grad and "norm" not in name else torch.float32)
+    if precision != "no":
+        assert accelerator.state.fsdp_plugin.mixed_precision_policy.reduce_dtype == torch.float32
+    state = [*model.parameters(), *(entry["momentum_buffer"] for entry in optimizer.state.values())]
+    assert sum(x.to_local().numel() for x in state) / sum(x.numel() for x in state) == pytest.approx(0.5, abs=0.01)
+    with torch.no_grad():
+        assert_same(causal_lm_loss(model, whole[0]).loss, own_loss(reference, whole[0]), tolerance)
+    exported = accelerator.get_state_dict(model)
+    if accelerator.is_main_process:
+        assert_same({name: value.float() for name, value in exported.items()}, reference, tolerance / 10)
+
+
+def fsdp2_refuses_compact_masters():
+    accelerator, model = with_fsdp2("bf16", precision_policy=PrecisionPolicy(master_weights="compact")), tiny_lm()
+    with pytest.raises(PrecisionError, match="FSDP2"):
+        accelerator.prepare(model, adamw(model))
+
+
+def fsdp2_stock_loop_skips_together():
+    accelerator, model = with_fsdp2("fp16"), tiny_lm()
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    for factor, skipped in ((1.0, False), (1e30 if accelerator.process_index else 1.0, True)):
+        stock_loop(
+            accelerator,
+            lambda m, b, f=factor: own_loss(m, b) * f,
+            model,
+            optimizer,
+            token_batches(1, device=DEVICE),
+            clip=1.0,
+        )
+        assert accelerator.optimizer_step_was_skipped == skipped
+
+
+def checks(suite, folder):
+    """By name."""
+    partial = functools.partial
+    if suite == "ddp":
+        cases = [*itertools.product(MODES, DTYPES, ["fp32"]), *itertools.product(MODES, ["fp16", "bf16"], ["compact"])]
+        found = [partial(equals_one_process, *case) for case in cases]
+        found += [partial(stock_loop_before_and_after_a_step, layout) for layout in ("fp32", "compact")]
+        found += [partial(ranks_that_differ_neither_hang_nor_drift), partial(unfrozen_weight_is_reduced_or_refused)]
+        found += [partial(prepared_schedule_keeps_accelerates_rule)]
+        make = partial(accelerator_on, DEVICE, "fp16", gradient_accumulation_steps=3)
+    else:
+        cases = [("eager", "no", False, False), ("compile", "no", False, True), ("eager", "fp16", False, True)]
+        cases += [("eager", "bf16", True, True), ("compile", "bf16", True, False)]
+        found = [partial(fsdp2_equals_one_process, *case) for case in cases]
+        found += [partial(fsdp2_refuses_compact_masters), partial(fsdp2_stock_loop_skips_together)]
+        make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
+    named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
+    for mode in ("eager", "both") if suite == "ddp" else ("eager", "compile"):
+        named[f"resumes_exactly {mode}"] = partial(resumes_exactly, folder / mode, make, mode)
+    return named
+
+
+def train_with_the_profile(folder):
+    accelerator, model = Accelerator(), mlp()
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    step = accelerator.make_step(mse, model, optimizer)
+    for index, batch in enumerate(regression_batches(4, seed=accelerator.process_index)):
+        if "--raise" in sys.argv and (index, accelerator.process_index) == (2, 1):
+            raise RuntimeError("rank 1 gives up")
+        step(batch)
+    accelerator.save_state(folder / "checkpoint")
+    accelerator.load_state(folder / "checkpoint")
+    if accelerator.num_processes > 1:
+        assert_ranks_agree(weights(model))
+    facts = [accelerator.num_processes, accelerator.mixed_precision, step.stats.compiles > 0, step.stats.replays > 0]
+    (folder / f"facts_{accelerator.process_index}.json").write_text(json.dumps(facts))
+    accelerator.end_training()
+
+
+def main():
+    suite, folder = sys.argv[1], Path(sys.argv[2])
+    if suite == "profile":
+        return train_with_the_profile(folder)
+    rank, results = accelerator_on(DEVICE).process_index, {}
+    for name, check in checks(suite, folder).items():
+        try:
+            check()
+            results[name] = None
+        except BaseException:
+            results[name] = traceback.format_exc()
+        (folder / f"results_{rank}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

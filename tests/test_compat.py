@@ -1,0 +1,118 @@
+"""Each private API that `_compat` leans on still does what we need of it."""
+
+import subprocess
+import sys
+
+import accelerate
+import pytest
+import torch
+from torch import nn
+
+from accel_ext import _compat
+from accel_ext.capture.audit import Audit
+from tests.support import mlp, tiny_lm
+
+
+def test_tensor_internals():
+    tensor = torch.ones(4)
+    view, alias = tensor[1:], tensor.data
+    view.add_(1)
+    assert (_compat.version_of(tensor), _compat.version_of(alias)) == (1, 0)
+    assert _compat.storage_id(view) == _compat.storage_id(tensor) != _compat.storage_id(tensor.clone())
+    assert _compat.pin_storage_id(torch.ones(1)).expired()
+    with _compat.FakeTensorMode():
+        assert not _compat.has_values(torch.ones(1))
+    assert _compat.has_values(tensor) and not _compat.has_values(tensor.to("meta"))
+    assert _compat.written_arguments(torch.ops.aten.add.out, (view, view), {"out": alias})[0] is alias
+    assert _compat.is_operator(torch.ops.aten.add.out) and not _compat.is_operator(torch.ops.higher_order.cond)
+
+
+def test_unobserved_hides_work_from_both_kinds_of_mode():
+    audit = Audit(torch.device("cpu"), strict=False)
+    with audit.watching("here"):
+        with _compat.unobserved():
+            torch.ones(1).tolist()
+        assert not audit.trace and not audit.hazards
+        torch.ones(1).tolist()
+    assert audit.trace and audit.hazards
+
+
+def test_scaler_internals():
+    scaler, model = torch.amp.GradScaler("cpu", init_scale=8.0), mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scale, _ = _compat.scaler_tensors(scaler, torch.device("cpu"))
+    _compat.update_scale(scaler, torch.ones(()))
+    assert scale == scaler.get_scale() == 4
+    scaler.scale(model(torch.ones(8)).sum()).backward()
+    scaler.unscale_(optimizer)
+    assert (_compat.scaler_stage(scaler, optimizer), _compat.scaler_found_inf(scaler, optimizer)) == ("UNSCALED", [0])
+    _compat.scaler_record(scaler, optimizer, "STEPPED", torch.ones(()))
+    scaler.update()
+    assert scale == 2 and _compat.scaler_stage(scaler, optimizer) == "READY"
+
+
+@pytest.mark.filterwarnings("error")
+def test_optimizer_and_module_internals():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    _compat.mark_optimizer_stepped(optimizer)
+    schedule.step()
+
+    def hook(*_):
+        pass
+
+    optimizer.register_step_post_hook(hook)
+    model.register_state_dict_post_hook(hook)
+    model.register_forward_hook(hook)
+    assert _compat.step_hooks(optimizer) == [hook] and _compat.has_state_dict_hook(model, hook)
+    assert [len(table) for table in _compat.forward_hook_tables(model) + _compat.member_tables(model)] == [
+        0,
+        1,
+        0,
+        0,
+        5,
+    ]
+    assert len(_compat.own_tensors(nn.BatchNorm1d(2))) == 5 and isinstance(nn.InstanceNorm1d(2), _compat.NORM_BASES)
+    assert _compat.without_compile_wrapper(torch.compile(model)) is model
+    model.compile()
+    assert _compat.is_compiled_in_place(model) and _compat.COMPILED_CALL in vars(model)
+
+
+def test_compiler_internals():
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    failures, known = [], len(_compat.graph_breaks())
+    compiled = _compat.dynamo_compile(broken, lambda graph, _: graph.forward, None, failures.append)
+    with _compat.compiler_settings():
+        compiled(torch.ones(2))
+        compiled(torch.ones(2, dtype=torch.int64))
+    assert "dtype" in failures[0].reason and _compat.graph_breaks()[known].user_stack[-1].filename == __file__
+    assert issubclass(torch._dynamo.exc.BackendCompilerFailed, _compat.dynamo_error())
+
+
+def test_accelerate_internals():
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = accelerator.prepare(mlp())
+    assert _compat.prepared(accelerator, "models") == [model] and _compat.is_prepared(model)
+    assert not _compat.has_load_hooks(accelerator)
+    accelerator.register_load_state_pre_hook(print)
+    assert _compat.has_load_hooks(accelerator)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_transformers_internals():
+    model = tiny_lm()
+    assert vars(model.config)[_compat.ATTENTION_NAME] == "sdpa"
+    vars(model)[_compat.LOSS_FUNCTION] = print
+    assert model.loss_function is print
+    _compat.checkpointing_switch(model)({"use_reentrant": False})
+    assert model.model.layers[0].gradient_checkpointing
+
+
+@pytest.mark.processes
+def test_import_needs_only_torch_and_accelerate():
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['transformers', 'datasets', 'peft']))"
+    subprocess.run([sys.executable, "-c", f"{blocked}; import accel_ext"], check=True)

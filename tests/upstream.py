@@ -1,0 +1,34 @@
+"""Run Accelerate's own CPU tests with our `Accelerator` in place of stock's: `python -m tests.upstream`."""
+
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import accelerate
+
+FILES = [
+    *("accelerator", "optimizer", "scheduler", "state_checkpointing", "data_loader", "kwargs_handlers"),
+    *("tracking", "logging", "memory_utils", "utils", "cpu", "grad_sync", "metrics"),
+]
+SWAP = "import accelerate, accel_ext\naccelerate.Accelerator = accelerate.accelerator.Accelerator = accel_ext.Accelerator\n"
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        pip = [sys.executable, "-m", "pip"]
+        subprocess.run([*pip, "install", "-q", "--target", f"{folder}/extras", "parameterized"], check=True)
+        source = ["--no-deps", "--no-binary", "accelerate", f"accelerate=={accelerate.__version__}"]
+        subprocess.run([*pip, "download", "-q", "-d", folder, *source], check=True)
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+        tests = next(Path(folder).glob("accelerate-*/tests"))
+        swap = "" if "--stock" in sys.argv else SWAP
+        (tests / "conftest.py").write_text(f"import sys\nsys.path.append({f'{folder}/extras'!r})\n{swap}")
+        files = [f"test_{name}.py" for name in FILES]
+        return subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *files], cwd=tests).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
