@@ -77,6 +77,17 @@ def test_a_run_can_be_all_warm_up(kind, recipe):
     assert recipe(lr_scheduler_type=kind, num_warmup_steps=2, max_train_steps=2).column("learning_rate") == [0, 1.5e-3]
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_trains_as_the_cpu_does(recipe, monkeypatch):
+    on_cpu = recipe("cpu", max_train_steps=8)
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    on_gpu = recipe("gpu", max_train_steps=8)
+    assert torch.cuda.get_device_name() in on_gpu.out and on_gpu.results["step_stats"]["replays"]
+    for name in ("loss", "eval_loss"):
+        assert on_gpu.column(name) == pytest.approx(on_cpu.column(name), rel=1e-4)
+
+
 def test_weight_decay_spares_a_familys_own_norm_class(recipe):
     plain, decayed = (recipe(f"decay{rate}", weight_decay=rate, max_train_steps=1).weights for rate in (0, 1))
     assert {name for name in plain if torch.equal(plain[name], decayed[name])} == {n for n in plain if "norm" in n}
@@ -84,8 +95,14 @@ def test_weight_decay_spares_a_familys_own_norm_class(recipe):
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("llama", {}), ("mistral", {}), ("mistral", {"capture": "on"}), ("mistral", {"compile": "on"})],
-    ids=["llama", "sliding", "sliding-captured", "sliding-compiled"],
+    [
+        ("llama", {}),
+        ("mistral", {}),
+        ("mistral", {"capture": "on"}),
+        ("mistral", {"compile": "on"}),
+        ("mistral", {"compile": "on", "capture": "on"}),
+    ],
+    ids=["llama", "sliding", "sliding-captured", "sliding-compiled", "sliding-both"],
 )
 def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path):
     start = save_model(tmp_path / "start", family, **({"sliding_window": 8} if family == "mistral" else {}))
@@ -94,7 +111,9 @@ def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, cha
     alone = loss_of(load(start), list(replies(chats(40))))
     assert "128 tokens, packed" in run.out
     assert run.results["initial_eval_loss"] == alone and run.column("loss") == [alone] * 4
-    assert bool(run.results["step_stats"]["replays"]) == ("capture" in mode)
+    stats = run.results["step_stats"]
+    assert bool(stats["compiles"]) == ("compile" in mode)
+    assert bool(stats["replays"]) == ("capture" in mode)
 
 
 def test_a_model_that_cannot_keep_examples_apart_gets_one_in_each_row(recipe, chat_file, tmp_path):
