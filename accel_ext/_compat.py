@@ -235,6 +235,10 @@ def is_prepared(item: Any) -> bool:
     return getattr(item, "_is_accelerate_prepared", False)
 
 
+def set_step_was_skipped(optimizer: Any, skipped: Any) -> None:
+    optimizer._is_overflow = skipped
+
+
 def has_load_hooks(accelerator: Any) -> bool:
     return bool(accelerator._load_model_state_pre_hook)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,18 +21,15 @@ from .checkpoint.state import Checkpointer
 from .checkpoint.weights import master_state_dict
 from .errors import PrecisionError
 from .optim.engine import Engine, why_not_compact
-from .optim.gradients import Compile
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
 from .precision import bridges
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from .step.arguments import foreign_engine
-from .step.compiler import Compiler
-from .step.modes import resolve_modes
+from .step.compiler import UpdateCompiler
 from .step.regions import compile_in_place
 from .step.step import Step
-from .step.types import StepStats
 
 
 def _plain(optimizer: Any) -> Optimizer:
@@ -75,10 +73,13 @@ class Accelerator(accelerate.Accelerator):
                 "cpu", **(self.scaler_handler.to_kwargs() if self.scaler_handler else {})
             )
         self._precision = PrecisionManager(self.precision_policy, AUTOCAST_DTYPES.get(self.mixed_precision))
-        self._loop = StockLoop(self, self._precision, self._update_compiler)
-        self._checkpointer = Checkpointer(self, self._precision, self._loop)
-        self._stock_loop_compiler: Compiler | None = None
         self._preparing = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        this = weakref.proxy(self)  # as with stock, dropping the accelerator frees its loaders at once
+        self._loop = StockLoop(this, self._precision, UpdateCompiler(self.state.dynamo_plugin, self.device))
+        self._checkpointer = Checkpointer(this, self._precision, self._loop)
 
     # Preparing
 
@@ -157,7 +158,7 @@ class Accelerator(accelerate.Accelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         self._precision.forget_models()
-        self._loop = self._checkpointer.loop = StockLoop(self, self._precision, self._update_compiler)
+        self._start_afresh()
         return super().free_memory(*objects)
 
     def precision_report(self) -> str:
@@ -209,15 +210,6 @@ class Accelerator(accelerate.Accelerator):
             self._loop.clip_value([parameters] if isinstance(parameters, Tensor) else parameters, clip_value)
         else:
             super().clip_grad_value_(parameters, clip_value)
-
-    def _update_compiler(self) -> Compile:
-        """Compact masters in a stock loop compile their update wherever `compile=None` would."""
-        plugin = self.state.dynamo_plugin
-        if self._stock_loop_compiler is not None:
-            self._stock_loop_compiler.check()
-        elif resolve_modes(None, False, plugin, self.device, False, False)[0].on:
-            self._stock_loop_compiler = Compiler(plugin, False, StepStats(), "the update of compact masters")
-        return self._stock_loop_compiler
 
     # The step
 

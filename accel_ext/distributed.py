@@ -19,7 +19,8 @@ def launched_for_cpu() -> bool:
 
 def refuse_separate_ranks(num_processes: int) -> None:
     launched = int(os.environ.get("WORLD_SIZE", 1))
-    if launched > 1 and num_processes == 1:
+    # `debug_launcher` forks, and its children may inherit a one-process state from the test that calls it.
+    if launched > 1 and num_processes == 1 and "ACCELERATE_DEBUG_RDV_FILE" not in os.environ:
         raise RuntimeError(
             f"{launched} processes were launched but did not join one group, so each would act as the main process. "
             "Without GPUs, set ACCELERATE_USE_CPU=true or pass Accelerator(cpu=True); or launch with --num_processes 1."

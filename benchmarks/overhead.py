@@ -19,7 +19,7 @@ from . import results
 
 
 def microseconds(tensors: int, groups: int) -> float:
-    """Each graph is replayed once and its result reused, so that what is left is our Python. The rates change every step."""
+    """Each graph runs once and its result is reused, so that only our Python is left. The rates change every step."""
     AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = Accelerator()
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(tensors // 2)))

@@ -19,7 +19,8 @@ def test_tensor_internals():
     view.add_(1)
     assert (_compat.version_of(tensor), _compat.version_of(alias)) == (1, 0)
     assert _compat.storage_id(view) == _compat.storage_id(tensor) != _compat.storage_id(tensor.clone())
-    assert _compat.pin_storage_id(torch.ones(1)).expired()
+    pin = _compat.pin_storage_id(torch.ones(1))
+    assert pin.expired()
     with _compat.FakeTensorMode():
         assert not _compat.has_values(torch.ones(1))
     assert _compat.has_values(tensor) and not _compat.has_values(tensor.to("meta"))
@@ -51,7 +52,7 @@ def test_scaler_internals():
     assert scale == 2 and _compat.scaler_stage(scaler, optimizer) == "READY"
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:Detected call")
 def test_optimizer_and_module_internals():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -10,9 +10,12 @@ import accelerate
 
 FILES = [
     *("accelerator", "optimizer", "scheduler", "state_checkpointing", "data_loader", "kwargs_handlers"),
-    *("tracking", "logging", "memory_utils", "utils", "cpu", "grad_sync", "metrics"),
+    *("tracking", "logging", "memory_utils", "utils"),
 ]
-SWAP = "import accelerate, accel_ext\naccelerate.Accelerator = accelerate.accelerator.Accelerator = accel_ext.Accelerator\n"
+FORKING = ["cpu", "grad_sync", "metrics"]
+SWAP = """import accelerate, accel_ext
+accelerate.Accelerator = accelerate.accelerator.Accelerator = accel_ext.Accelerator
+"""
 
 
 def main():
@@ -26,8 +29,10 @@ def main():
         tests = next(Path(folder).glob("accelerate-*/tests"))
         swap = "" if "--stock" in sys.argv else SWAP
         (tests / "conftest.py").write_text(f"import sys\nsys.path.append({f'{folder}/extras'!r})\n{swap}")
-        files = [f"test_{name}.py" for name in FILES]
-        return subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", *files], cwd=tests).returncode
+        # Each group gets a fresh process: the forking tests inherit whatever state an earlier test left behind.
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
+        groups = [[f"test_{name}.py" for name in names] for names in (FILES, FORKING)]
+        return max(subprocess.run([*command, *files], cwd=tests).returncode for files in groups)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Checkpointer:
     def __init__(self, accelerator: Any, precision: PrecisionManager, loop: StockLoop) -> None:
         self._accelerator = accelerator
         self._precision = precision
-        self.loop = loop
+        self._loop = loop
         self._step_references: list[weakref.ref[Step]] = []
         self._unclaimed: list[dict[str, Any]] = []  # loaded states of steps that have not been made yet
 
@@ -73,7 +73,7 @@ class Checkpointer:
             )
         else:
             target = Path(output_dir)
-        self.loop.settle()
+        self._loop.settle()
         staging = self._stage(target, automatic)
         iteration = project.iteration
 
@@ -130,13 +130,13 @@ class Checkpointer:
         state = {
             "steps": [step.state_dict() for step in steps],
             "loaders": [loaders.loader_state(loader) for loader in self._prepared("dataloaders")],
-            "skips": self.loop.skips.in_a_row,
+            "skips": self._loop.skips.in_a_row,
             "gradients": [],
         }
         if accelerator.is_fsdp2:
             state["shards"] = shards.local_state(self._prepared("models"), self._prepared("optimizers"))
         elif not accelerator.sync_gradients or any(step.in_window for step in steps):
-            state["gradients"] = [p.grad for p in parameters_of(self.loop.optimizers)]
+            state["gradients"] = [p.grad for p in parameters_of(self._loop.optimizers)]
         return state
 
     # Loading
@@ -234,7 +234,7 @@ class Checkpointer:
                 preflight.check_optimizer(folder, saved, optimizer)
 
     def _restore(self, state: dict[str, Any]) -> None:
-        for parameter, gradient in zip(parameters_of(self.loop.optimizers), state["gradients"], strict=False):
+        for parameter, gradient in zip(parameters_of(self._loop.optimizers), state["gradients"], strict=False):
             parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
         # Copied, so that nothing keeps the file mapped.
         state = copy.deepcopy({name: state[name] for name in ("steps", "loaders", "skips")})
@@ -244,4 +244,4 @@ class Checkpointer:
         self._unclaimed = state["steps"][len(steps) :]
         for loader, saved in zip(self._prepared("dataloaders"), state["loaders"], strict=False):
             loaders.load_loader_state(loader, saved)
-        self.loop.restart(state["skips"])
+        self._loop.restart(state["skips"])

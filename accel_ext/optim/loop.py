@@ -170,7 +170,7 @@ class StockLoop:
             scaler.step(optimizer.optimizer, *([] if closure is None else [closure]))
             flags = _compat.scaler_found_inf(scaler, optimizer.optimizer)
             overflow = sum((flag.to(self._accelerator.device) for flag in flags), torch.zeros_like(self._scale()))
-        optimizer.skip_flag = overflow != 0
+        optimizer.set_skipped(overflow != 0)
         if scaler is None:
             self._unread = overflow, torch.ones_like(overflow)
         elif not any(self._stage(other) != "STEPPED" and _gradients(other) for other in self.optimizers):

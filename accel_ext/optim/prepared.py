@@ -7,6 +7,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _compat
 from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
@@ -22,7 +23,6 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
-    skip_flag: Tensor | bool = False
 
     def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", engine: Engine):
         self.optimizer = optimizer
@@ -49,15 +49,16 @@ class PreparedOptimizer(AcceleratedOptimizer):
         if self.loop is None:
             super().step(closure)
         elif self.gradient_state.sync_gradients and not self.loop.step(self, closure):
-            self.skip_flag = False
+            self.set_skipped(False)
             super().step(closure)
 
     @property
     def step_was_skipped(self) -> bool:
-        if self.loop is None:
-            return super().step_was_skipped
-        self.skip_flag = bool(self.skip_flag)  # the only host read, and only if someone asks
-        return self.skip_flag
+        self.set_skipped(bool(super().step_was_skipped))  # the only host read, and only if someone asks
+        return super().step_was_skipped
+
+    def set_skipped(self, skipped: Tensor | bool) -> None:
+        _compat.set_step_was_skipped(self, skipped)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

@@ -27,6 +27,12 @@ class DowncastParameter(nn.Parameter):
         if not moved_or_cast:
             torch.autograd.graph.increment_version(self)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization, as peft does in each forward pass of an expert layer, sets it to itself."""
+        if len(args) == 1 and isinstance(args[0], Tensor) and args[0].is_set_to(self):
+            return self
+        return super().set_(*args, **kwargs)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 

@@ -14,6 +14,7 @@ from torch import nn
 from .. import _compat
 from ..capture import location
 from ..errors import CaptureError
+from .modes import resolve_modes
 from .regions import has_repeated_blocks, regions_of
 from .types import StepStats
 
@@ -158,6 +159,19 @@ class Compiler:
             )
         self._warned = True
         warnings.warn(f"{self._where}: the step runs without compilation ({self.failure}). {fix}.", stacklevel=2)
+
+
+class UpdateCompiler:
+    """Compact masters in a stock loop compile their update wherever `compile=None` would."""
+
+    def __init__(self, plugin: Any, device: torch.device) -> None:
+        wanted = resolve_modes(None, False, plugin, device, False, False)[0].on
+        self._compiler = Compiler(plugin, False, StepStats(), "the update of compact masters") if wanted else None
+
+    def __call__(self) -> Compiler | None:
+        if self._compiler is not None:
+            self._compiler.check()
+        return self._compiler
 
 
 def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -195,7 +195,7 @@ class Step:
         self._precision.updates_made = True
         compact.restored_remainders.clear()
         for optimizer in self._optimizers:
-            optimizer.skip_flag = not outcome.applied
+            optimizer.set_skipped(not outcome.applied)
             _compat.mark_optimizer_stepped(optimizer)
         if outcome.applied:
             for scheduler in self._schedulers:

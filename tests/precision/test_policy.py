@@ -350,3 +350,11 @@ def test_trainer_gets_the_policy_with_one_line(tmp_path, layout):
 
     assert (train(tiny_lm().bfloat16(), adopt=False) == 1).all()
     assert (train(tiny_lm().bfloat16(), adopt=True) != 1).all()
+
+
+def test_adapter_that_reparametrizes_a_frozen_weight_is_no_write():
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["self_attn.q_proj.weight"])
+    accelerator, model = accelerator_on("cpu", "bf16"), peft.get_peft_model(tiny_lm(), config)
+    step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, adamw(model, 1e-2)))
+    losses = [step(batch).loss for batch in token_batches(1) * 4]
+    assert losses[-1] < losses[0]
