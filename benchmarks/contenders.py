@@ -15,7 +15,7 @@ import transformers
 from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
 
 import accel_ext
-from accel_ext.causal_lm import causal_lm_loss
+from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
 
 from .workloads import WORKLOADS, Workload
 
@@ -51,7 +51,17 @@ def stock(work: Workload, model: Any, tick: Tick, kind: type = accelerate.Accele
             tick(loss, norm)
 
 
-def ours(work: Workload, model: Any, tick: Tick, compile: bool, capture: bool, layout: str = "fp32") -> None:
+def ours(
+    work: Workload,
+    model: Any,
+    tick: Tick,
+    compile: bool,
+    capture: bool,
+    layout: str = "fp32",
+    checkpointing: bool = False,
+) -> None:
+    if checkpointing:
+        enable_activation_checkpointing(model)
     policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
     accelerator = accel_ext.Accelerator(**_arguments(work), precision_policy=policy)
     model, optimizer = accelerator.prepare(model, _adamw(model))
@@ -124,6 +134,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], None]] = {
     "Trainer with Liger": functools.partial(trainer, liger=True),
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
     "eager": functools.partial(ours, compile=False, capture=False),
+    "eager, checkpointing": functools.partial(ours, compile=False, capture=False, checkpointing=True),
     "compile": functools.partial(ours, compile=True, capture=False),
     "capture": functools.partial(ours, compile=False, capture=True),
     "both": functools.partial(ours, compile=True, capture=True),

@@ -73,7 +73,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total.add_(left @ right)
+        total.add_((left @ right)[: len(total)])  # less the rows that pad the vocabulary
 
 
 class _Job(NamedTuple):
@@ -81,6 +81,7 @@ class _Job(NamedTuple):
     dtype: torch.dtype
     compile: Compile
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
+    weight_gradient: Tensor | None  # the step's own buffer, which saves a vocabulary x width tensor
 
 
 def _sweep(
@@ -99,7 +100,9 @@ def _sweep(
     bias = None if bias is None else padded(bias.to(job.dtype), extra)
     needs = job.needs if factor is not None else (False, False, False)
     by_hidden = torch.empty_like(hidden) if needs[0] else None
-    by_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
+    by_weight = job.weight_gradient
+    if by_weight is None and needs[1]:
+        by_weight = weight.new_zeros(vocabulary, weight.shape[1], dtype=torch.float32)
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] and bias is not None else None
     kernel: Any = softmax_chunk if job.compile is None else job.compile(softmax_chunk)
     results = []
@@ -118,6 +121,7 @@ def _sweep(
                 by_bias += by_logits.sum(dim=0, dtype=torch.float32)
             del by_logits
     loss, correct = (torch.stack(column).sum() for column in zip(*results, strict=True))
+    by_weight = by_weight if job.weight_gradient is None else None
     gradients = zip((by_hidden, by_weight, by_bias), (tokens, vocabulary, vocabulary), strict=True)
     return loss, correct, [g if g is None or len(g) == length else g[:length] for g, length in gradients]
 
@@ -171,10 +175,13 @@ def linear_loss(
     """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states."""
     step = current_step.get() or StepContext()
     needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, weight, bias))
-    expected = torch.ones_like(count) if any(needs) else None
-    if expected is not None and dtype == torch.float16:
-        expected = step.expected_gradient(count).to(count.device) if step.expected_gradient else None
-    job = _Job(rule, dtype, step.compile, needs)
+    expected = None
+    if any(needs) and step.expected_gradient is not None:
+        expected = step.expected_gradient(count).to(count.device)
+    elif any(needs) and dtype != torch.float16:
+        expected = torch.ones_like(count)
+    buffer = step.claim_gradient(weight) if needs[1] and step.claim_gradient is not None else None
+    job = _Job(rule, dtype, step.compile, needs, buffer)
     return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected, job)
 
 

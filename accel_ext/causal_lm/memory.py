@@ -148,7 +148,9 @@ def _plan_row(
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         ids = torch.zeros(shape, dtype=torch.long)
-        token = current_step.set(StepContext(None, torch.ones_like))
+        token = current_step.set(
+            StepContext(None, torch.ones_like, lambda p: p.grad if p.dtype == torch.float32 else None)
+        )
         try:
             with LiveBytes() as live:
                 with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):

@@ -37,6 +37,7 @@ class FlatGradients:
             self.buffers.append(buffer)
             views |= bucket_views
         self.views = [views[index] for index in range(len(views))]
+        self._view_of = dict(zip(self.parameters, self.views, strict=True))
         self.shown = 0
         self._expected: list[Tensor | None] = [None] * len(self.views)
         self._versions: list[int] = []
@@ -49,9 +50,14 @@ class FlatGradients:
             parameter.grad = gradient
         self.shown = mask
 
+    def buffer_of(self, parameter: Tensor) -> Tensor | None:
+        return self._view_of.get(parameter)
+
+    def before_forward(self) -> None:
+        self._versions = list(map(_compat.version_of, self.views))
+
     def before_backward(self) -> None:
         self.show((1 << len(self.views)) - 1)
-        self._versions = list(map(_compat.version_of, self.views))
 
     def after_backward(self) -> int:
         """The parameters that received a gradient."""
@@ -109,6 +115,12 @@ class ShardedGradients:
         return [g.to_local() if hasattr(g, "to_local") else g for g in gradients]
 
     def show(self, mask: int) -> None:
+        pass
+
+    def buffer_of(self, parameter: Tensor) -> None:
+        return None
+
+    def before_forward(self) -> None:
         pass
 
     def before_backward(self) -> None:

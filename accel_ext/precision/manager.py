@@ -18,7 +18,7 @@ from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
 
 logger = logging.getLogger("accel_ext")
-_dtype_and_flag = attrgetter("dtype", "requires_grad")
+_requires_grad = attrgetter("requires_grad")
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
@@ -152,7 +152,7 @@ class PrecisionManager:
         self._downcast = [d.parameter for d in self._decisions if d.is_downcast]
         self.names: dict[Tensor, str] = {d.parameter: d.name for d in self._decisions}
         self._seen: tuple[list[Any], ...] = ()
-        self.placement: tuple[list[Any], ...] = ()  # dtypes, requires_grad flags and addresses, as last checked
+        self.placement: tuple[list[Any], ...] = ()  # requires_grad flags and addresses, as last checked
         self._addresses: dict[Tensor, int] = {}
 
     def forget_models(self) -> None:
@@ -163,8 +163,8 @@ class PrecisionManager:
     def check(self, needs_ddp_hooks: bool = False) -> None:
         """Raise if a weight has left its dtype or its role. Cheap while nothing changes, as it runs every step."""
         seen = (
-            list(map(_dtype_and_flag, self._parameters)),
-            list(map(Tensor.data_ptr, self._parameters)),
+            list(map(_requires_grad, self._parameters)),
+            list(map(Tensor.data_ptr, self._parameters)),  # a cast moves the tensor too
             list(map(_compat.version_of, self._downcast)),
         )
         if seen != self._seen:

@@ -13,8 +13,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class StepContext(NamedTuple):
     compile: Compile = None
-    # From a loss's weight, about the gradient that its backward will start from. Given only with a loss scaler.
+    # From a loss's weight, about the gradient that its backward will start from.
     expected_gradient: Callable[[Tensor], Tensor] | None = None
+    # A parameter's fp32 gradient buffer, if the loss may add to it itself. The expected gradient is then exact.
+    claim_gradient: Callable[[Tensor], Tensor | None] | None = None
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)

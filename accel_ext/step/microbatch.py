@@ -64,8 +64,8 @@ class MicroBatch:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
             self._forwards = compiler.forward_swaps(self._roots, self._captured)
-        is_scaled = self._window.scaler is not None and real
-        token = current_step.set(StepContext(compiler, self._expected_gradient if is_scaled else None))
+        claim = self._claim_gradient if is_self_contained(self._loss_fn) else None
+        token = current_step.set(StepContext(compiler, self._expected_gradient, claim) if real else None)
         was_uncached, AutocastControl.uncached = AutocastControl.uncached, True
         try:
             with (
@@ -83,6 +83,14 @@ class MicroBatch:
             return window.scale * window.share(weight.to(window.total))
         return window.scale / window.size  # a user's loss may return another weight
 
+    def _claim_gradient(self, parameter: Tensor) -> Tensor | None:
+        if parameter.dtype == torch.float32 and not _compat.has_gradient_hooks(parameter):
+            for engine in self._window.engines:
+                if (buffer := engine.gradients.buffer_of(parameter)) is not None:
+                    self.window_is_whole = False
+                    return buffer
+        return None
+
     def forward_only(self, batch: Any) -> None:
         """Uncompiled, for an audit or a diagnosis."""
         keeps_graph = not is_self_contained(self._loss_fn)  # a user's loss may differentiate inside itself
@@ -96,6 +104,8 @@ class MicroBatch:
         if self._compiler is not None and not is_self_contained(loss_fn):
             loss_fn = self._compiler(loss_fn)
         window.latch_scale()
+        for engine in window.engines:
+            engine.gradients.before_forward()
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
         with self._surroundings(real=True), torch.enable_grad():
             with self._autocast():
