@@ -15,7 +15,7 @@ from ..step.context import StepContext, current_step
 IGNORED = -100
 # Logits per chunk. A GPU wants large products, and this keeps an fp32 chunk under 1 GiB; a CPU wants its cache.
 _CHUNK_LOGITS = {"cpu": 1 << 23, "gpu": 15 << 24}
-_MIN_CHUNKS = 4
+_TINY_LOGITS = 1 << 18  # up to here a chunk costs more in calls than it saves in memory
 _VOCABULARY_ALIGNMENT = 64
 
 planned_device: ContextVar[str | None] = ContextVar("planned_device", default=None)  # set by a memory plan
@@ -37,7 +37,7 @@ def _chunk_size(tokens: int, vocabulary: int, device: torch.device) -> int:
     """Equal chunks, so that one compiled kernel serves them all."""
     kind = "cpu" if (planned_device.get() or device.type) == "cpu" else "gpu"
     most = max(8, _CHUNK_LOGITS[kind] // vocabulary // 8 * 8)
-    fewest = max(_MIN_CHUNKS, -(-tokens // most))
+    fewest = max(2 if tokens * vocabulary <= _TINY_LOGITS else 4, -(-tokens // most))
     for count in range(fewest, 2 * fewest):
         if tokens % (count * 8) == 0:
             return tokens // count

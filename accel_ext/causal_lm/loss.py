@@ -35,7 +35,9 @@ def _transformers_model(root: nn.Module) -> Any:
 
 
 def _inspect(model: nn.Module, device: torch.device) -> tuple[nn.Module, Any, Abilities]:
-    root = extract_model_from_parallel(model, keep_torch_compile=False)
+    # Unwrapping walks every submodule, and a step has already done it.
+    is_plain = isinstance(model, PreTrainedModel) or hasattr(type(model), "get_base_model")
+    root = model if is_plain else extract_model_from_parallel(model, keep_torch_compile=False)
     inner = _transformers_model(root)
     if inner is None:
         return root, None, Abilities(None, "it is not a plain transformers model", False, False)

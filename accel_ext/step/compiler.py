@@ -54,6 +54,7 @@ class Compiler:
         self._stats = stats
         self._where = where
         self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._settings = _compat.compiler_settings()
         self._warned = False
         self.failure: str | None = None
         self.graph_breaks: dict[str, str] = {}
@@ -139,7 +140,7 @@ class Compiler:
         breaks = _compat.graph_breaks()
         known = len(breaks)
         try:
-            with _compat.compiler_settings():
+            with self._settings:
                 yield
         finally:
             for entry in breaks[known:]:

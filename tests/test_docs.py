@@ -1,0 +1,44 @@
+"""The Python in the README and the docs runs, given a model, its optimizer and some data."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import tiny_lm, token_batches
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_example(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = tiny_lm()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    dataset = [{key: value[0] for key, value in batch.items()} for batch in token_batches(8)]
+    given = {"model": model, "optimizer": optimizer, "dataset": dataset}
+    given |= {
+        "loader": torch.utils.data.DataLoader(dataset, 2),
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 9),
+    }
+    exec(BLOCKS[name], given)
+    if "plan_memory" in BLOCKS[name]:
+        assert "would fit" in capsys.readouterr().out
+    else:
+        assert (model.model.norm.weight != 1).any() and model.model.norm.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.M)]
