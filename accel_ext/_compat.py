@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -132,8 +133,17 @@ def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module._modules]
 
 
-def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [module._forward_pre_hooks, module._forward_hooks]
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live dicts of the hooks that a module and its own parameters have."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_pre_hooks, module._backward_hooks]
+    for parameter in module.parameters(recurse=False):
+        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    return [table for table in tables if table]
+
+
+def hooks_ever_registered() -> int:
+    return torch.utils.hooks.RemovableHandle.next_id
 
 
 def has_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
@@ -200,13 +210,19 @@ def compile_graph(graph: Any, inputs: Any, backend: str, mode: str | None, optio
     # fallback_random draws the dropout masks that eager would. Inductor's own CUDA graphs must not nest in ours.
     patches = {"fallback_random": True, **list_mode_options(mode or "default"), **options, "triton.cudagraphs": False}
     # A backward compiled on first use would fail too late to fall back.
-    with functorch_config.patch(force_non_lazy_backward_lowering=True):
+    with functorch_config.patch(force_non_lazy_backward_lowering=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # fp16 compact masters have bf16 moments
         return compile_fx(graph, inputs, config_patches=patches)
 
 
 def compiler_settings() -> Any:
     """Room for one graph per block shape (a UNet has dozens), for the length of a `with` block."""
-    return torch._dynamo.config.patch(recompile_limit=128, accumulated_recompile_limit=4096)
+    return torch._dynamo.config.patch(
+        recompile_limit=128,
+        accumulated_recompile_limit=4096,
+        # Otherwise a checkpointed block that fills any Python cache is left uncompiled.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    )
 
 
 def graph_breaks() -> list[Any]:

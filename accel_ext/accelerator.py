@@ -236,7 +236,7 @@ class Accelerator(accelerate.Accelerator):
             capture: The same, for replaying the step as a graph.
         """
         step = Step(self, self._precision, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
-        self._checkpointer.add_step(step)
+        self._checkpointer.registry.add(step)
         return step
 
     # Checkpoints

@@ -67,13 +67,11 @@ def test_optimizer_and_module_internals():
     model.register_state_dict_post_hook(hook)
     model.register_forward_hook(hook)
     assert _compat.step_hooks(optimizer) == [hook] and _compat.has_state_dict_hook(model, hook)
-    assert [len(table) for table in _compat.forward_hook_tables(model) + _compat.member_tables(model)] == [
-        0,
-        1,
-        0,
-        0,
-        5,
-    ]
+    assert [len(table) for table in _compat.hook_tables(model) + _compat.member_tables(model)] == [1, 0, 0, 5]
+    registered = _compat.hooks_ever_registered()
+    model[0].bias.register_hook(hook)
+    assert _compat.hooks_ever_registered() > registered and len(_compat.hook_tables(model[0])) == 1
+    assert _compat.has_gradient_hooks(model[0].bias) and not _compat.has_gradient_hooks(model[0].weight)
     assert len(_compat.own_tensors(nn.BatchNorm1d(2))) == 5 and isinstance(nn.InstanceNorm1d(2), _compat.NORM_BASES)
     assert _compat.without_compile_wrapper(torch.compile(model)) is model
     model.compile()

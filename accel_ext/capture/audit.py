@@ -120,8 +120,8 @@ class Audit(_compat.TorchDispatchMode):
 
     def report(self, what: str, fix: str, where: str | None = None) -> None:
         hazard = Hazard(where or location.here(), what, fix)
-        if "inside" in hazard.where and "masking_utils" in hazard.where:
-            hazard = Hazard(hazard.where, what, "use accel_ext.causal_lm.causal_lm_loss, which builds masks without it")
+        if "masking_utils" in hazard.where:
+            hazard = Hazard(hazard.where, what, "use causal_lm_loss, which for most models builds masks without it")
         if not self.muted and all(known.where != hazard.where for known in self.hazards):
             self.hazards.append(hazard)
             if self._strict:

@@ -63,6 +63,7 @@ class Graphs:
         self.failure: Hazard | None = None
         self.replaying = False  # stays set if a replay raised half way
         self.calls_past_cap = 0
+        self.cautions: list[str] = []
         self.restarts: dict[str, int] = {}
         self.backend = self._new_backend()
 
@@ -83,12 +84,24 @@ class Graphs:
         if self._entries:
             self.restarts[change] = self.restarts.get(change, 0) + 1
         self._drop_graphs()
-        if not change.startswith("`"):  # not a variable
-            return
         self._replays_at_changes.append(self._counts.replays)
         never_replays = self._replays_at_changes.count(self._counts.replays) == _MAX_CHANGES_WITHOUT_REPLAY
-        if self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW or never_replays:
+        if not change.startswith("`"):  # not a variable
+            if never_replays:
+                self._warn_once(f"the step is never replayed, because {change} keeps changing. Update tensors in place")
+        elif self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW or never_replays:
             self._fail(Hazard(self._where, f"the loss reads {change}, Python state that keeps changing", PASS_IT_IN))
+
+    def note_counter(self, name: str) -> None:
+        """The call that was recorded changed this number. Nothing shows whether the loss will ever depend on it."""
+        self._warn_once(
+            f"the loss changes `{name}`, which stops once the step is replayed. If it matters, {PASS_IT_IN}"
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.cautions:
+            self.cautions.append(message)
+            warnings.warn(f"{self._where}: {message}.", stacklevel=2)
 
     def _drop_graphs(self) -> None:
         self._entries.clear()

@@ -1,25 +1,20 @@
-"""The Python state that a graph bakes in, as far as it can be found: module flags, and what the loss refers to."""
+"""The Python state that a graph bakes in, as far as it can be found from the loss function."""
 
 import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
-from operator import attrgetter, is_
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .. import _compat
+from .module_state import SCALARS, ModuleState
 
-_SCALARS = (bool, int, float, str, type(None))
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _MAX_DEPTH = 3
 _MAX_ITEMS = 64
 _MISSING = object()
-_training_of = attrgetter("training")
 
 
 class _Variable(NamedTuple):
@@ -62,12 +57,15 @@ def _is_library(value: Any) -> bool:
 class PythonState:
     """Finds closure variables, globals and attributes that `loss_fn` names, and the modules that it can reach."""
 
-    def __init__(self, loss_fn: Callable[..., Any], models: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, loss_fn: Callable[..., Any], models: Sequence[nn.Module], tracked: Callable[[], Container[Tensor]]
+    ) -> None:
+        self._tracked = tracked
         self._loss_fn = loss_fn
         self._models = models
-        self._survey()
+        self.survey()
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
         self._variables: list[_Variable] = []
         self._lists: list[list[Any]] = []
         self.roots: list[nn.Module] = []
@@ -76,20 +74,17 @@ class PythonState:
         self._explore(self._loss_fn, "loss_fn", 0)
         for model in self._models:
             self._explore(model, "model", 1)
-        self.modules = list(dict.fromkeys(module for root in self.roots for module in root.modules()))
-        self._dropouts = [module for module in self.modules if isinstance(module, _DROPOUTS)]
-        self._members = [table for module in self.modules for table in _compat.member_tables(module) if table]
-        self._hooks = [table for module in self.modules for table in _compat.forward_hook_tables(module)]
-        self._structure = self._current_structure()
-        self._flags = self._current_flags()
-        self.settle()
+        tensors = [value for variable in self._variables if isinstance(value := variable.read(), Tensor)]
+        self._modules = ModuleState(self.roots, tensors, self._tracked())
+        self.modules = self._modules.modules
+        self._values = [variable.read() for variable in self._variables]
 
     def _watch(self, variable: _Variable, depth: int) -> None:
         self._variables.append(variable)
         self._explore(variable.read(), variable.name, depth + 1)
 
     def _explore(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, (*_SCALARS, Tensor, ModuleType)) or id(value) in self._visited:
+        if isinstance(value, (*SCALARS, Tensor, ModuleType)) or id(value) in self._visited:
             return
         self._visited.add(id(value))
         if isinstance(value, nn.Module):
@@ -114,7 +109,7 @@ class PythonState:
                     self._watch(_item(f"{name}[{key!r}]", value, key), depth)
         elif isinstance(value, type):
             for key in self._attribute_names.intersection(vars(value)) if not _is_library(value) else ():
-                if isinstance(vars(value)[key], _SCALARS):
+                if isinstance(vars(value)[key], SCALARS):
                     read, write = functools.partial(getattr, value, key), functools.partial(setattr, value, key)
                     self._watch(_Variable(f"{name}.{key}", read, write), depth)
         elif isinstance(getattr(value, "__dict__", None), dict):
@@ -143,42 +138,46 @@ class PythonState:
         for default in function.__defaults__ or ():
             self._explore(default, "a default argument", depth + 1)
 
-    def _current_structure(self) -> list[Any]:
-        return [*chain.from_iterable(map(dict.values, self._members)), None]
+    def _changed_variable(self) -> str | None:
+        for variable, before in zip(self._variables, self._values, strict=True):
+            now = variable.read()
+            if now is not before and not (isinstance(now, SCALARS) and type(now) is type(before) and now == before):
+                return f"`{variable.name}`"
+        return None
 
-    def _current_flags(self) -> tuple[Any, ...]:
-        return list(map(_training_of, self.modules)), [m.p for m in self._dropouts], sum(map(len, self._hooks))
-
-    def settle(self) -> None:
-        """Accept what the loss function did to its own variables while it ran."""
+    def settle(self) -> str | None:
+        """Accept what the loss function did to its own state while it ran. Returns a number that it changed."""
+        pairs = zip(self._variables, self._values, strict=True)
+        numbers = (
+            v.name
+            for v, then in pairs
+            if type(now := v.read()) in (int, float) and now is not then and repr(now) != repr(then)
+        )
+        counter = next(numbers, None) or self._modules.changed_setting()
         self._values = [variable.read() for variable in self._variables]
+        self._modules.settle()
+        return counter
 
     def changed(self) -> str | None:
         """What the user changed since the last step, in words."""
-        change = None
-        for variable, before in zip(self._variables, self._values, strict=True):
-            now = variable.read()
-            if now is not before and not (isinstance(now, _SCALARS) and type(now) is type(before) and now == before):
-                change = f"`{variable.name}`"
-        members = chain(chain.from_iterable(map(dict.values, self._members)), (None,))
-        if not all(map(is_, members, self._structure)):
-            change = "a module's parameters, buffers or children"
-        elif self._current_flags() != self._flags:
-            change = "a module's training mode, dropout rate or hooks"
+        change = self._changed_variable() or self._modules.changed()
         if change is not None:
-            self._survey()
+            self.survey()
         return change
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         values = [variable.read() for variable in self._variables]
-        tables = [(table, dict(table)) for table in self._members]
+        tables = [(table, dict(table)) for table in self._modules.tables]
+        settings = [(owner, key, owner[key]) for owner, key in self._modules.settings if key in owner]
         lists = [(items, list(items)) for items in self._lists]
         try:
             yield
         finally:
             for items, saved_items in lists:
                 items[:] = saved_items
+            for owner, key, setting in settings:
+                owner[key] = setting
             for table, saved in tables:
                 table.update(saved)
             for variable, value in zip(self._variables, values, strict=True):

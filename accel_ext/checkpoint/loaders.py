@@ -40,9 +40,13 @@ def _set_generators(loader: Any, states: list[torch.Tensor]) -> None:
 
 def _counted(loader: Any, batches: Iterator[Any], first: int, source: Any) -> Iterator[Any]:
     position = loader.position
-    for position.batches, batch in enumerate(batches, first + 1):
-        position.finished = source.end_of_dataloader
-        yield batch
+    source.open_iterations = vars(source).get("open_iterations", 0) + 1
+    try:
+        for position.batches, batch in enumerate(batches, first + 1):
+            position.finished = source.end_of_dataloader
+            yield batch
+    finally:
+        source.open_iterations -= 1
     position.batches, position.finished = 0, False
 
 

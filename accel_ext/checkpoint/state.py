@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import shutil
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ from ..optim.loop import StockLoop
 from ..precision import compact
 from ..precision.manager import PrecisionManager, parameters_of
 from ..step.arguments import foreign_engine
-from ..step.step import Step
 from . import folders, loaders, preflight, shards
+from .steps import StepRegistry
 from .weights import unshare_storage
 
 _AUTOMATIC_PREFIX = "checkpoint_"
@@ -39,19 +38,10 @@ class Checkpointer:
         self._accelerator = accelerator
         self._precision = precision
         self._loop = loop
-        self._step_references: list[weakref.ref[Step]] = []
-        self._unclaimed: list[dict[str, Any]] = []  # loaded states of steps that have not been made yet
+        self.registry = StepRegistry()
 
     def _prepared(self, kind: str) -> list[Any]:
         return _compat.prepared(self._accelerator, kind)
-
-    def _steps(self) -> list[Step]:
-        return [step for reference in self._step_references if (step := reference()) is not None]
-
-    def add_step(self, step: Step) -> None:
-        self._step_references.append(weakref.ref(step))
-        if self._unclaimed:
-            step.load_state_dict(self._unclaimed.pop(0))
 
     def _rank_file(self, folder: Path) -> Path:
         return folder / f"accel_ext_rank_{self._accelerator.process_index}.pt"
@@ -120,15 +110,15 @@ class Checkpointer:
                 f"Checkpoint directory {target} already exists. Set accelerator.project_configuration.iteration to the "
                 "number to continue from."
             )
-        if any(step.in_window for step in self._steps()) and self._accelerator.is_fsdp2:
+        if any(step.in_window for step in self.registry.steps) and self._accelerator.is_fsdp2:
             raise CheckpointError("Under FSDP2, save between updates: a half-accumulated gradient cannot be saved.")
         self._together(clear, target)
         return staging
 
     def _rank_state(self) -> dict[str, Any]:
-        accelerator, steps = self._accelerator, self._steps()
+        accelerator, steps = self._accelerator, self.registry.steps
         state = {
-            "steps": [step.state_dict() for step in steps],
+            **self.registry.state_dict(),
             "loaders": [loaders.loader_state(loader) for loader in self._prepared("dataloaders")],
             "skips": self._loop.skips.in_a_row,
             "gradients": [],
@@ -150,7 +140,7 @@ class Checkpointer:
         )
         state = all_or_none(lambda: self._preflight(folder, strict, any_processes), (CheckpointError,), CheckpointError)
 
-        for step in self._steps():
+        for step in self.registry.steps:
             step.discard_window()
         with contextlib.ExitStack() as stack:
             for model in self._prepared("models") if not foreign_engine(accelerator) else ():
@@ -237,11 +227,8 @@ class Checkpointer:
         for parameter, gradient in zip(parameters_of(self._loop.optimizers), state["gradients"], strict=False):
             parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
         # Copied, so that nothing keeps the file mapped.
-        state = copy.deepcopy({name: state[name] for name in ("steps", "loaders", "skips")})
-        steps = self._steps()
-        for step, saved in zip(steps, state["steps"], strict=False):
-            step.load_state_dict(saved)
-        self._unclaimed = state["steps"][len(steps) :]
+        state = copy.deepcopy({name: state[name] for name in ("steps", "schedulers", "loaders", "skips")})
+        self.registry.load_state_dict(state)
         for loader, saved in zip(self._prepared("dataloaders"), state["loaders"], strict=False):
             loaders.load_loader_state(loader, saved)
         self._loop.restart(state["skips"])

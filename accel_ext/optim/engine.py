@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import itemgetter
 
 import torch
@@ -64,7 +65,9 @@ class Engine:
         self._sparse: set[Tensor] = set()
 
     def _current_outline(self) -> tuple[object, ...]:
-        return list(map(len, map(_params_of, self.optimizer.param_groups))), len(_compat.step_hooks(self.optimizer))
+        groups = list(map(_params_of, self.optimizer.param_groups))
+        identities = list(map(id, chain.from_iterable(groups)))
+        return list(map(len, groups)), identities, len(_compat.step_hooks(self.optimizer))
 
     def _current_placement(self) -> list[tuple[int, torch.dtype]]:
         return [(p.data_ptr(), p.dtype) for p in self.parameters]

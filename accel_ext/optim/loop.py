@@ -166,6 +166,8 @@ class StockLoop:
             if closure is not None:
                 raise PrecisionError('Compact masters do not take a closure. Pass master_weights="fp32".')
             overflow = self._step_compact(optimizer)
+        elif all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+            overflow = torch.zeros_like(self._scale())  # a no-op, as in fp32; the scaler would raise
         else:
             scaler.step(optimizer.optimizer, *([] if closure is None else [closure]))
             flags = _compat.scaler_found_inf(scaler, optimizer.optimizer)

@@ -41,6 +41,10 @@ class Decision:
         return self.trainable and self.after in HALF_DTYPES
 
     @property
+    def is_watched(self) -> bool:
+        return self.why == "frozen_dtype" and self.after in HALF_DTYPES
+
+    @property
     def is_downcast(self) -> bool:
         return not self.trainable and self.after in HALF_DTYPES and self.before != self.after
 
@@ -58,6 +62,14 @@ def _is_quantised(module: nn.Module) -> bool:
         or type(tensor).__module__.startswith(("torchao", "optimum"))
         for tensor in _compat.own_tensors(module)
     )
+
+
+def _layer_weights(module: nn.Module) -> list[Tensor]:
+    """Those that autocast would cast anyway. Any other parameter may be a constant, such as a frequency."""
+    own = dict(module.named_parameters(recurse=False))
+    has_matrix = any("weight" in name and p.ndim > 1 for name, p in own.items())
+    are_experts = "Experts" in type(module).__name__
+    return [p for name, p in own.items() if are_experts or (has_matrix and ("weight" in name or "bias" in name))]
 
 
 def kept_modules(model: nn.Module, entry: str | nn.Module) -> list[nn.Module]:
@@ -102,6 +114,8 @@ def decide(
     norms = {p for module in model.modules() if is_norm(module) for p in module.parameters(recurse=False)}
     quantised = {p for module in model.modules() if _is_quantised(module) for p in module.parameters(recurse=False)}
 
+    layers = {p for module in model.modules() for p in _layer_weights(module)}
+
     def for_trainable(p: Tensor) -> tuple[torch.dtype, str]:
         if p in compact.remainders:
             return p.dtype, "compact master"
@@ -118,6 +132,8 @@ def decide(
             return torch.float32, _ASKED
         if p in norms and frozen_dtype in HALF_DTYPES:
             return p.dtype, "norms stay as loaded"
+        if p not in layers and frozen_dtype in HALF_DTYPES:
+            return p.dtype, "not a layer's weight"
         if _overflows(p, frozen_dtype):
             return p.dtype, _TOO_LARGE
         return frozen_dtype, "frozen_dtype"

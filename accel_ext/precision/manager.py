@@ -31,6 +31,7 @@ class PrecisionManager:
         self.autocast_dtype = autocast_dtype
         self.layout_note = ""
         self.updates_made = False
+        self._warned_of_writes = False
         self._models: dict[nn.Module, list[Decision]] = {}
         self._matched: set[str | nn.Module] = set()
         self._unreduced: list[Tensor] = []  # frozen when DDP wrapped them
@@ -96,7 +97,7 @@ class PrecisionManager:
         for decision in decisions:
             if decision.parameter in earlier:
                 decision.before = earlier[decision.parameter].before
-            if decision.is_downcast:
+            if decision.is_watched:
                 writes.watch(decision.parameter)
         for entry in self.policy.keep_fp32:
             for module in casting.kept_modules(model, entry):
@@ -107,7 +108,7 @@ class PrecisionManager:
         for module in model.modules():
             if not wide.isdisjoint(module.parameters(recurse=False)):
                 bridges.keep_in_fp32(module)
-        for hook, wanted in ((compact.load_masters, "is_compact"), (writes.accept_lossless_load, "is_downcast")):
+        for hook, wanted in ((compact.load_masters, "is_compact"), (writes.accept_lossless_load, "is_watched")):
             affected = {d.parameter for d in decisions if getattr(d, wanted)}
             for module in model.modules():
                 if not affected.isdisjoint(module.parameters(recurse=False)):
@@ -149,7 +150,7 @@ class PrecisionManager:
     def _index(self) -> None:
         self._decisions = [d for decisions in self._models.values() for d in decisions]
         self._parameters = [d.parameter for d in self._decisions]
-        self._downcast = [d.parameter for d in self._decisions if d.is_downcast]
+        self._watched = [d.parameter for d in self._decisions if d.is_watched]
         self.names: dict[Tensor, str] = {d.parameter: d.name for d in self._decisions}
         self._seen: tuple[list[Any], ...] = ()
         self.placement: tuple[list[Any], ...] = ()  # requires_grad flags and addresses, as last checked
@@ -165,7 +166,7 @@ class PrecisionManager:
         seen = (
             list(map(_requires_grad, self._parameters)),
             list(map(Tensor.data_ptr, self._parameters)),  # a cast moves the tensor too
-            list(map(_compat.version_of, self._downcast)),
+            list(map(_compat.version_of, self._watched)),
         )
         if seen != self._seen:
             self._diagnose()
@@ -185,7 +186,7 @@ class PrecisionManager:
 
     def accept_writes(self) -> None:
         """A checkpoint was loaded, which is no update of the frozen weights."""
-        for parameter in self._downcast:
+        for parameter in self._watched:
             writes.accept(parameter)
 
     def _diagnose(self) -> None:
@@ -213,8 +214,16 @@ class PrecisionManager:
                     f"{d.name} was frozen at prepare() and is stored in {dtype_name(parameter.dtype)}, but is "
                     "trainable now. Give it to the optimizer before prepare(), so that it keeps an fp32 master."
                 )
-            if d.is_downcast and parameter.dtype in HALF_DTYPES and writes.was_written(parameter):
-                if self.updates_made:
+            if d.is_watched and parameter.dtype in HALF_DTYPES and writes.was_written(parameter):
+                if self.updates_made and not d.is_downcast and not self._warned_of_writes:
+                    # It was loaded in half, so this works as with stock. Merging an adapter does it on purpose.
+                    self._warned_of_writes = True
+                    warnings.warn(
+                        f"Something writes to {d.name}, which is frozen in {dtype_name(d.after)}. If it is a moving "
+                        "average, its updates round away: list its module in PrecisionPolicy(keep_fp32=...).",
+                        stacklevel=2,
+                    )
+                if self.updates_made and d.is_downcast:
                     raise PrecisionError(
                         f"{d.name} is frozen and was cast to {dtype_name(d.after)}, but something writes to it. Small "
                         "updates, as in an EMA or target network, would round away. List its module in "

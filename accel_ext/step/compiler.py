@@ -103,14 +103,12 @@ class Compiler:
         self._note_failure(tracing_error)
         return result
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, compiled. Our own kernels mark their dynamic dimensions themselves."""
-        name = getattr(function, "__name__", "loss")
-        key = function if isinstance(function, types.FunctionType) else id(function)
-        if key not in self._compiled:
-            is_ours = getattr(function, "__module__", "").startswith("accel_ext.")
-            self._entry(key, name, location.of_function(function), None if is_ours else self._plugin.dynamic)
-        return functools.partial(self._guarded, self._compiled[key], function)
+    def __call__(self, function: Callable[..., Any], location_of: Any = None) -> Callable[..., Any]:
+        """One of our functions, compiled. `location_of` is the user's function that it calls, if any."""
+        if function not in self._compiled:
+            dynamic = None if location_of is None else self._plugin.dynamic  # our kernels mark their own dimensions
+            self._entry(function, function.__name__, location.of_function(location_of or function), dynamic)
+        return functools.partial(self._guarded, self._compiled[function], function)
 
     def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[tuple[nn.Module, str, Any]]:
         """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""

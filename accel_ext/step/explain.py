@@ -43,6 +43,8 @@ def capture_lines(mode: Mode, graphs: Graphs | None) -> Iterator[str]:
         yield f"  Batch signatures captured: {graphs.captured_signatures}. The cap is {MAX_SIGNATURES}."
         if graphs.calls_past_cap:
             yield f"  {graphs.calls_past_cap} calls with shapes past the cap ran uncaptured. Fix: pad to a few sizes."
+        for caution in graphs.cautions:
+            yield f"  Caution: {caution}."
         for change, count in graphs.restarts.items():
             yield f"  Warmed up again {count} time(s), after a change to {change}."
 

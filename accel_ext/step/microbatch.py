@@ -1,6 +1,7 @@
 """Forward and backward of one micro-batch: the one definition that every mode runs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,15 @@ def _as_weighted(result: Any) -> WeightedLoss:
     return weighted
 
 
+def _only_the_loss_attached(loss_fn: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+    """A compiled graph gives zero gradients, not none, to the weights behind an output that backward never reaches."""
+    result = loss_fn(model, batch)
+    if isinstance(result, WeightedLoss):
+        metrics = {name: x.detach() if isinstance(x, Tensor) else x for name, x in result.metrics.items()}
+        return WeightedLoss(result.loss, result.weight, metrics)
+    return result
+
+
 class MicroBatch:
     def __init__(
         self,
@@ -47,17 +57,27 @@ class MicroBatch:
         self._captured = captured
         self._autocast = autocast
         self._swaps: list[tuple[Any, str, Any]] = []
-        self._only_into: list[Tensor] | None = None
+        self.ran = False  # a replay does not set it
         self.window_is_whole = True  # false while a backward pass is half done
 
-    def survey(self, roots: Sequence[nn.Module], modules: Sequence[nn.Module], others_train: bool) -> None:
-        """`others_train` says that other optimizers have parameters, which this step must leave without gradients."""
+    def survey(self, roots: Sequence[nn.Module], modules: Sequence[nn.Module], others: Sequence[Tensor]) -> None:
+        """`others` are the trainable parameters that this step does not update."""
         self._swaps = [(m, _compat.COMPILED_CALL, None) for m in modules if _compat.is_compiled_in_place(m)]
         self._roots = roots
         self._forwards: list[tuple[Any, str, Any]] | None = None
-        self._only_into = None
-        if others_train:
-            self._only_into = [p for engine in self._window.engines for p in engine.parameters if p.requires_grad]
+        self._others = others
+
+    @contextlib.contextmanager
+    def _others_untouched(self) -> Iterator[None]:
+        """Their gradients may belong to another step's window, and a graph must not keep their addresses."""
+        gradients = [parameter.grad for parameter in self._others]
+        for parameter in self._others:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, gradient in zip(self._others, gradients, strict=True):
+                parameter.grad = gradient
 
     @contextlib.contextmanager
     def _surroundings(self, real: bool) -> Iterator[None]:
@@ -100,9 +120,9 @@ class MicroBatch:
     def __call__(self, batch: Any) -> tuple[Tensor, dict[str, Any], list[int]]:
         """Add the batch's gradients to the window. Returns the loss, the metrics and who got a gradient."""
         window, loss_fn = self._window, self._loss_fn
-        self.window_is_whole = True
+        self.window_is_whole = self.ran = True
         if self._compiler is not None and not is_self_contained(loss_fn):
-            loss_fn = self._compiler(loss_fn)
+            loss_fn = functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
         window.latch_scale()
         for engine in window.engines:
             engine.gradients.before_forward()
@@ -120,8 +140,8 @@ class MicroBatch:
             self.window_is_whole = False
             for engine in window.engines:
                 engine.gradients.before_backward()
-            with self._ignored_if_weightless(weight):
-                loss.backward(window.seed(weight).to(loss.device), inputs=self._only_into)
+            with self._ignored_if_weightless(weight), self._others_untouched():
+                loss.backward(window.seed(weight).to(loss.device))
         loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
         touched = [engine.gradients.after_backward() for engine in window.engines]
         return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched

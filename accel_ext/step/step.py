@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
+from itertools import islice
 from typing import Any
 
 from accelerate.utils import AutocastKwargs
@@ -29,6 +30,16 @@ from .update import Outcome, Update
 from .window import Window
 
 
+def _loader_has_ended(state: Any) -> bool:
+    """Accelerate takes a loader for active even after a `break` or a peek has abandoned it."""
+    active = (
+        loader
+        for loader in reversed(state.dataloader_references)
+        if getattr(loader, "open_iterations", loader is not None)
+    )
+    return any(loader.end_of_dataloader for loader in islice(active, 1))
+
+
 class Step:
     """Call it with each micro-batch. Made by `Accelerator.make_step`."""
 
@@ -51,7 +62,7 @@ class Step:
         self._precision = precision
         self._model, self._ddp = arguments.unwrap(model)
         self._optimizers = arguments.prepared_optimizers(accelerator, optimizer)
-        self._schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
+        self.schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
         self._where = location.of_function(loss_fn)
         self._device, self._sharded = accelerator.device, accelerator.is_fsdp2
         self.stats = StepStats()
@@ -75,7 +86,7 @@ class Step:
             loss_fn, self._model, self._window, self._compiler, captures.on, lambda: accelerator.autocast(autocast)
         )
         self._update = Update(self._window, max_grad_norm, self._sharded)
-        self._python_state = PythonState(loss_fn, [self._model])
+        self._python_state = PythonState(loss_fn, [self._model], lambda: precision.names)
         self._skips = SkipCounter()
         self._surveyed: tuple[Any, ...] = ()
         self._placement: Any = None
@@ -97,7 +108,9 @@ class Step:
         state, window = self._accelerator.gradient_state, self._window
         self._follow_changes()
         window.open(state.num_steps)
-        closes = last or window.calls + 1 >= state.num_steps or (state.sync_with_dataloader and state.end_of_dataloader)
+        closes = (
+            last or window.calls + 1 >= state.num_steps or (state.sync_with_dataloader and _loader_has_ended(state))
+        )
         state.sync_gradients = closes
         self._last_batch = batch
         loss, metrics = self._accumulate(batch, closes)
@@ -116,17 +129,22 @@ class Step:
         change = self._python_state.changed()
         moved = precision.placement is not self._placement and precision.placement != self._placement
         for engine in self._engines:
-            engine.refresh(moved)
+            engine.refresh(moved or change is not None)
         all_optimizers = _compat.prepared(self._accelerator, "optimizers")
         outline = len(all_optimizers), *(engine.builds for engine in self._engines)
         if outline != self._surveyed:
             precision.accept_moves()
+            self._python_state.survey()
         if moved or change or outline != self._surveyed:
             change = change or "which weights are trainable, or where they are stored"
-            ours = set(parameters_of(self._optimizers))
-            others_train = any(p.requires_grad and p not in ours for p in parameters_of(all_optimizers))
-            state = self._python_state
-            self._micro_batch.survey(state.roots, state.modules, others_train and not self._sharded)
+            state, ours = self._python_state, set(parameters_of(self._optimizers))
+            reachable = [
+                *precision.names,
+                *parameters_of(all_optimizers),
+                *(p for m in state.roots for p in m.parameters()),
+            ]
+            others = [p for p in dict.fromkeys(reachable) if p.requires_grad and p not in ours and not self._sharded]
+            self._micro_batch.survey(state.roots, state.modules, others)
         self._placement, self._surveyed = precision.placement, outline
         if self._ddp is not None:
             _compat.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
@@ -135,7 +153,7 @@ class Step:
 
     def _accumulate(self, batch: Any, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
         window, micro_batch = self._window, self._micro_batch
-        micro_batch.window_is_whole = True
+        micro_batch.window_is_whole, captures = True, self.stats.captures
         try:
             if self._graphs is not None:
                 loss, metrics, touched = self._graphs.run(micro_batch, batch, window.size)
@@ -151,7 +169,10 @@ class Step:
                 self._window_batches.clear()
             raise
         finally:
-            self._python_state.settle()
+            ran_python, micro_batch.ran = micro_batch.ran, False
+            counter = self._python_state.settle() if ran_python else None
+        if counter is not None and self._graphs is not None and self.stats.captures > captures:
+            self._graphs.note_counter(counter)
         window.add(touched)
         if not self._verified:
             self._verify()
@@ -198,7 +219,7 @@ class Step:
             optimizer.set_skipped(not outcome.applied)
             _compat.mark_optimizer_stepped(optimizer)
         if outcome.applied:
-            for scheduler in self._schedulers:
+            for scheduler in self.schedulers:
                 scheduler.step()
         if self._ddp is not None:
             _compat.broadcast_ddp_buffers(self._ddp)
@@ -239,19 +260,6 @@ class Step:
         ]
         return "\n".join(lines)
 
-    def _plain_schedulers(self) -> list[Any]:
-        return [s for s in self._schedulers if not _compat.is_prepared(s) and hasattr(s, "state_dict")]
-
-    def state_dict(self) -> dict[str, Any]:
-        """What `save_state` keeps of the step. Prepared schedulers are saved by Accelerate."""
-        plain = self._plain_schedulers()
-        return {
-            "window": self._window.state_dict(),
-            "skips": self._skips.in_a_row,
-            "schedulers": [(type(s).__name__, s.state_dict()) for s in plain],
-            "rates": [[float(group["lr"]) for group in o.param_groups] for o in self._optimizers],
-        }
-
     @property
     def in_window(self) -> bool:
         return self._window.calls > 0
@@ -260,15 +268,9 @@ class Step:
         self._window.discard()
         self._window_batches.clear()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"window": self._window.state_dict(), "skips": self._skips.in_a_row}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window.load_state_dict(state["window"])
         self._skips.in_a_row = state["skips"]
-        plain = self._plain_schedulers()
-        if plain and [type(s).__name__ for s in plain] == [name for name, _ in state["schedulers"]]:
-            for scheduler, (_, saved) in zip(plain, state["schedulers"], strict=True):
-                scheduler.load_state_dict(saved)
-            # A scheduler that was built after the checkpoint was loaded has reset the rates.
-            for optimizer, rates in zip(self._optimizers, state["rates"], strict=False):
-                for group, rate in zip(optimizer.param_groups, rates, strict=False):
-                    if not isinstance(group["lr"], Tensor):
-                        group["lr"] = rate

@@ -13,7 +13,7 @@ import torch
 from accel_ext import CaptureError
 from accel_ext.capture.graphs import MAX_SIGNATURES
 from accel_ext.capture.tape import Tape
-from tests.support import CAPTURE, EAGER, MODES, accelerator_on, assert_same, mlp, mse, regression_batches
+from tests.support import CAPTURE, EAGER, MODES, accelerator_on, assert_same, mlp, mse, plain_loop, regression_batches
 
 OBSTACLES = {
     "item": lambda loss, b: loss * (1 + loss.item()),
@@ -206,3 +206,67 @@ def test_host_tensor_and_failed_capture_on_a_gpu():
         _, model = trained(unseen_sync, batches, "cuda", {}, dynamo_backend="cudagraphs")
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     same(model, trained(mse, batches, "cuda", EAGER)[1], "cuda")
+
+
+class Tuned(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
+        self.register_buffer("mask", torch.ones(4))
+
+    def forward(self, x):
+        return x * self.mask / self.temperature
+
+
+def replace_head(model, optimizer):
+    model[0][4] = torch.nn.Linear(16, 4)
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+
+
+EDITS = {
+    "attribute": lambda model, optimizer: setattr(model[1], "temperature", 3.0),
+    "buffer data": lambda model, optimizer: setattr(model[1].mask, "data", torch.arange(4.0)),
+    "buffer": lambda model, optimizer: setattr(model[1], "mask", torch.arange(4.0)),
+    "gradient hook": lambda model, optimizer: model[0][0].weight.register_hook(lambda gradient: 0 * gradient),
+    "forward hook": lambda model, optimizer: model[0].register_forward_hook(lambda _, inputs, output: -output),
+    "new head": replace_head,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edit_after_capture_equals_a_plain_loop(edit):
+    def train(captured):
+        model = torch.nn.Sequential(mlp(), Tuned())
+        optimizer, accelerator = torch.optim.SGD(model.parameters(), 0.1), accelerator_on()
+        step = captured and accelerator.make_step(mse, *accelerator.prepare(model, optimizer), **CAPTURE)
+        for index, batch in enumerate(regression_batches(10)):
+            if index == 5:
+                EDITS[edit](model, optimizer)
+            step(batch) if captured else plain_loop(mse, model, optimizer, [batch])
+        assert not captured or step.stats.replays == 6
+        return model
+
+    assert_same(train(True), train(False), 1e-6)
+
+
+def test_graph_keeps_no_gradient_that_it_does_not_own():
+    accelerator, model = accelerator_on(), mlp()
+    step = accelerator.make_step(
+        mse, *accelerator.prepare(model, torch.optim.SGD(model[4].parameters(), 0.1)), **CAPTURE
+    )
+    model[0].weight.grad = theirs = torch.zeros(16, 8)
+    for batch in regression_batches(5):
+        step(batch)
+    assert model[0].weight.grad is theirs and not theirs.any() and model[0].bias.grad is None
+
+
+def test_counter_that_does_not_show_in_warm_up_gets_a_warning():
+    count = 0
+
+    def loss_fn(model, batch):
+        nonlocal count
+        count += 1
+        return mse(model, batch) * (1 if count < 100 else 2)
+
+    with pytest.warns(UserWarning, match="`count`, which stops"):
+        trained(loss_fn, regression_batches(4))

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -265,3 +266,24 @@ def test_save_pretrained_after_training_gives_the_same_logits(mode, tmp_path):
     )(batch)
     model.save_pretrained(tmp_path)
     assert torch.equal(type(model).from_pretrained(tmp_path)(**batch).logits, model(**batch).logits)
+
+
+def test_plain_schedule_outlives_its_step(tmp_path):
+    def start_plain():
+        accelerator, model = accelerator_on(), mlp()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (1 + n))
+        return (
+            accelerator,
+            lambda: accelerator.make_step(mse, model, optimizer, schedule)(regression_batches(1)[0]),
+            schedule,
+        )
+
+    accelerator, run_one, _ = start_plain()
+    run_one()
+    gc.collect()
+    accelerator.save_state(tmp_path)
+    accelerator, run_one, schedule = start_plain()
+    accelerator.load_state(tmp_path)
+    run_one()
+    assert schedule.get_last_lr() == pytest.approx([0.1 / 3])

@@ -358,3 +358,18 @@ def test_adapter_that_reparametrizes_a_frozen_weight_is_no_write():
     step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, adamw(model, 1e-2)))
     losses = [step(batch).loss for batch in token_batches(1) * 4]
     assert losses[-1] < losses[0]
+
+
+def test_frozen_constant_stored_as_a_parameter_is_not_cast():
+    model = mlp()
+    model.frequencies = nn.Parameter(torch.rand(4, 4), requires_grad=False)
+    assert accelerator_on("cpu", "bf16").prepare(model).frequencies.dtype == torch.float32
+
+
+def test_moving_average_that_was_loaded_in_half_gets_a_warning():
+    model, ema, accelerator = mlp().bfloat16(), mlp().bfloat16().requires_grad_(False), accelerator_on("cpu", "bf16")
+    model, ema, optimizer = accelerator.prepare(model, ema, adamw(model))
+    with pytest.warns(UserWarning, match="keep_fp32"):
+        for batch in regression_batches(2):
+            stock_loop(accelerator, mse, model, optimizer, [batch])
+            average("through data", ema, model)

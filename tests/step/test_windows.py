@@ -196,3 +196,27 @@ def test_bad_arguments_are_named():
         accelerator.make_step(lambda m, b: m(b["x"]), model, optimizer)(batch)
     with pytest.raises(TypeError, match="WeightedLoss"):
         accelerator.make_step(lambda m, b: (mse(m, b), 3), model, optimizer)(batch)
+
+
+def test_peeking_at_another_loader_does_not_move_the_windows():
+    accelerator, model = accelerator_on(gradient_accumulation_steps=3), mlp()
+    loaders = [DataLoader(regression_batches(count), batch_size=None) for count in (8, 1)]
+    model, optimizer, loader, held_out = accelerator.prepare(model, sgd(model, 0.1), *loaders)
+    step, updated = accelerator.make_step(mse, model, optimizer), []
+    for batch in loader:
+        updated.append(step(batch).updated)
+        next(iter(held_out))
+    assert [index for index, closed in enumerate(updated) if closed] == [2, 5, 7]
+
+
+@every_mode
+def test_head_that_feeds_only_a_metric_is_untouched(mode):
+    def loss_fn(model, batch):
+        return WeightedLoss(mse(model.main, batch), metrics={"probe": model.probe(batch["x"]).mean()})
+
+    accelerator, model = accelerator_on(), torch.nn.ModuleDict({"main": mlp(), "probe": torch.nn.Linear(8, 1)})
+    before = weights(model.probe)
+    step = accelerator.make_step(loss_fn, *accelerator.prepare(model, torch.optim.AdamW(model.parameters())), **mode)
+    for batch in regression_batches(4):
+        step(batch)
+    assert_same(model.probe, before)

@@ -1,0 +1,82 @@
+"""What a graph bakes in about the modules that it runs. Checked before every replay, so it works in bulk."""
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _compat
+
+SCALARS = (bool, int, float, str, type(None))
+_TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
+_PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
+_requires_grad = attrgetter("requires_grad")
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """The dict and key of the training flag and of each number that a script may tune, such as a temperature."""
+    attributes, is_torchs = vars(module), type(module).__module__.startswith("torch.")
+    for name, value in attributes.items():
+        is_own = not is_torchs and not name.startswith("_")
+        if name in ("training", *_PEFT_SETTINGS) or (
+            isinstance(value, SCALARS) and (is_own or name in _TORCH_SETTINGS)
+        ):
+            yield attributes, name
+        elif is_own and type(value) is dict:  # peft's scale per adapter
+            yield from ((value, key) for key, item in value.items() if isinstance(item, SCALARS))
+
+
+class ModuleState:
+    """`tracked` are the parameters whose addresses something else checks. `tensors` are any others to check."""
+
+    def __init__(self, roots: Sequence[nn.Module], tensors: Sequence[Tensor], tracked: Container[Tensor]) -> None:
+        self.modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        self.tables = [table for module in self.modules for table in _compat.member_tables(module) if table]
+        self.settings = [setting for module in self.modules for setting in _settings(module)]
+        self._owners, self._keys = [owner for owner, _ in self.settings], [key for _, key in self.settings]
+        self._members = list(self._current_members())
+        candidates = [x for x in (*self._members, *tensors) if isinstance(x, Tensor) and x not in tracked]
+        self._tensors = [x for x in candidates if not x.is_sparse]
+        self._placement = self._current_placement()
+        self._hook_tables = self._find_hooks()
+        self._hooks = self._current_hooks()
+        self.settle()
+
+    def _current_members(self) -> Iterator[Any]:
+        return chain(chain.from_iterable(map(dict.values, self.tables)), (None,))
+
+    def _current_placement(self) -> tuple[list[int], list[bool]]:
+        return list(map(Tensor.data_ptr, self._tensors)), list(map(_requires_grad, self._tensors))
+
+    def _find_hooks(self) -> list[dict[int, Any]]:
+        self._registered = _compat.hooks_ever_registered()
+        return [table for module in self.modules for table in _compat.hook_tables(module)]
+
+    def _current_hooks(self) -> list[int]:
+        return list(chain.from_iterable(self._hook_tables))
+
+    def _current_settings(self) -> list[Any]:
+        return list(map(dict.get, self._owners, self._keys))
+
+    def settle(self) -> None:
+        self._values = self._current_settings()
+
+    def changed_setting(self) -> str | None:
+        values = self._current_settings()
+        if all(map(is_, values, self._values)):
+            return None
+        pairs = zip(self._keys, values, self._values, strict=True)
+        return next((key for key, now, then in pairs if isinstance(now, Tensor) or now != then), None)
+
+    def changed(self) -> str | None:
+        if not all(map(is_, self._current_members(), self._members)):
+            return "a module's parameters, buffers or children"
+        if self._current_placement() != self._placement:
+            return "where a tensor is stored"
+        if (setting := self.changed_setting()) is not None:
+            return f"a module's {setting!r} attribute"
+        if self._registered != _compat.hooks_ever_registered():
+            self._hook_tables = self._find_hooks()
+        return "the hooks" if self._current_hooks() != self._hooks else None
