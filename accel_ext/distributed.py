@@ -28,13 +28,13 @@ def refuse_separate_ranks(num_processes: int) -> None:
 
 
 def configure_fsdp2(plugin: Any, policy: PrecisionPolicy) -> None:
-    """Reduce in fp32. Stock reduces in the half dtype, which loses more with every rank."""
+    """Reduce in fp32, and leave the loss in fp32. Stock rounds both to half, where the loss scale itself overflows."""
     current = plugin.mixed_precision_policy
     if current is None or current.param_dtype not in HALF_DTYPES:
         return
     if policy.keep_fp32:
         raise PrecisionError("keep_fp32 cannot be honoured under FSDP2, which casts every weight that it gathers.")
-    plugin.mixed_precision_policy = dataclasses.replace(current, reduce_dtype=torch.float32)
+    plugin.mixed_precision_policy = dataclasses.replace(current, reduce_dtype=torch.float32, output_dtype=None)
 
 
 def all_or_none(
