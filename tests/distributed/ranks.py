@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -230,6 +231,22 @@ def fsdp2_stock_loop_skips_together():
         assert accelerator.optimizer_step_was_skipped == skipped
 
 
+def fsdp2_loads_a_stock_checkpoint(folder):
+    def start(seed):
+        accelerator, model = with_fsdp2("no"), tiny_lm(seed=seed)
+        model, optimizer = accelerator.prepare(model, adamw(model))
+        stock_loop(accelerator, own_loss, model, optimizer, token_batches(1, device=DEVICE))
+        return accelerator, model
+
+    accelerator, model = start(0)
+    accelerate.Accelerator.save_state(accelerator, folder)
+    accelerator.wait_for_everyone()
+    saved = accelerator.get_state_dict(model)
+    accelerator, model = start(1)
+    accelerator.load_state(folder)
+    assert_same(accelerator.get_state_dict(model), saved)
+
+
 def checks(suite, folder):
     """By name."""
     partial = functools.partial
@@ -247,6 +264,8 @@ def checks(suite, folder):
         found += [partial(fsdp2_refuses_compact_masters), partial(fsdp2_stock_loop_skips_together)]
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
+    if suite == "fsdp2":
+        named["loads a stock checkpoint"] = partial(fsdp2_loads_a_stock_checkpoint, folder / "stock")
     for mode in ("eager", "both") if suite == "ddp" else ("eager", "compile"):
         named[f"resumes_exactly {mode}"] = partial(resumes_exactly, folder / mode, make, mode)
     return named
