@@ -32,8 +32,9 @@ $(OLDEST)/installed: .venv/installed
 	$(BIN)/pip install -q --upgrade --target $(OLDEST) --no-deps 'accelerate==1.15.*'
 	touch $@
 
+# The newer huggingface_hub underneath declares a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/installed
-	PYTHONPATH=$(OLDEST) $(PYTEST) $(CORE_TESTS)
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(CORE_TESTS)
 
 # Accelerate's own tests, from its source distribution, with our class swapped in.
 test-upstream: .venv/installed
