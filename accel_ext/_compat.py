@@ -18,6 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
+
+def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
+    """Numbers that change with every write. Dynamo's guards rest on them, in each Python version that torch supports."""
+    return list(map(torch._C._dynamo.guards.dict_version, dicts))
+
+
 # Tensors and operators
 
 version_of = attrgetter("_version")
@@ -59,6 +65,12 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
+def is_compiled_call(function: Any) -> bool:
+    """How a dispatch mode sees a graph that was compiled with `VISIBLE_TO_DISPATCH`: `function(graph, inputs)`."""
+    return function is torch.ops.higher_order.inductor_compiled_code
+
+
+VISIBLE_TO_DISPATCH = {"wrap_inductor_compiled_regions": True}
 no_function_modes = torch._C.DisableTorchFunction
 
 
@@ -222,6 +234,8 @@ def compiler_settings() -> Any:
         accumulated_recompile_limit=4096,
         # Otherwise a checkpointed block that fills any Python cache is left uncompiled.
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        # Otherwise a block with a hook inside it reuses the graph of one without, and the hook never runs.
+        skip_nnmodule_hook_guards=False,
     )
 
 

@@ -211,3 +211,21 @@ class Audit(_compat.TorchDispatchMode):
         index = next((i for i, (now, then) in pairs if now != then), min(len(self.trace), len(earlier.trace)) - 1)
         what = f"the loss depends on Python state that changes between steps (seen at {self.trace[index][0]})"
         return Hazard(self._places[index], what, PASS_IT_IN)
+
+
+class CompiledAudit(Audit):
+    """Lets compiled graphs run, and watches only the operators between them."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def watching(self, where: str) -> Iterator[None]:
+        with self:  # a function mode would have every graph compiled again
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _compat.is_compiled_call(func):
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)

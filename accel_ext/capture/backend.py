@@ -7,9 +7,9 @@ Function = Callable[[], Any]
 
 
 class Backend:
-    """This one records nothing. Compiled kernels bypass the tape, so on CPU they run over the static buffers."""
+    """This one records nothing: the step's Python runs again, over the static buffers."""
 
-    description = "static buffers with no tape, because compiled kernels cannot be recorded on CPU"
+    description = "static buffers with no tape: on CPU a compiled step is taped only with Inductor and causal_lm_loss"
     audits_recording = False
 
     def run(self, function: Function) -> Any:

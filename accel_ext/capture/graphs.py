@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import CaptureError
 from . import inputs, location
-from .audit import PASS_IT_IN, Audit, Hazard
+from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
 from .backend import Backend, Function, RecordingFailed
 from .cuda import CudaGraphs
 from .tape import Tape
@@ -41,7 +41,8 @@ class _Entry:
 
 class Graphs:
     """`rehearse(batch, audit)` audits a forward pass and undoes it. A compiled step needs that, because the audit
-    runs uncompiled, and a warm-up step must round as every other step does."""
+    runs uncompiled, and a warm-up step must round as every other step does. `tapes` says whether a CPU may
+    replay the step without its Python."""
 
     def __init__(
         self,
@@ -50,7 +51,9 @@ class Graphs:
         counts: Counts,
         where: str,
         rehearse: Callable[[Any, Audit], None] | None,
+        tapes: bool,
     ) -> None:
+        self._tapes = tapes
         self._device = device
         self._required = required
         self._counts = counts
@@ -70,7 +73,7 @@ class Graphs:
     def _new_backend(self) -> Backend:
         if self._device.type == "cuda":
             return CudaGraphs(self._device)
-        return Tape() if self._rehearse is None else Backend()
+        return Tape() if self._tapes else Backend()
 
     @property
     def captured_signatures(self) -> int:
@@ -191,7 +194,10 @@ class Graphs:
         return not (audit.hazards or difference)
 
     def _record(self, entry: _Entry, call: Function) -> Any:
-        audit = Audit(self._device, strict=self._required) if self.backend.audits_recording else None
+        audit = None
+        if self.backend.audits_recording:  # a GPU raises by itself at a host read
+            audit = (Audit if self._rehearse is None else CompiledAudit)(self._device, strict=self._required)
+            entry.audit = entry.audit if self._rehearse is None else None  # a rehearsal's trace is of other operators
         recorded = self._try_to_record(call if audit is None else lambda: self._audited(audit, call))
         if recorded is None:
             return self._uncaptured(call)

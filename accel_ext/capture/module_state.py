@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _compat
+from .._watch import DictWatch
 
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
@@ -36,6 +37,7 @@ class ModuleState:
         self.tables = [table for module in self.modules for table in _compat.member_tables(module) if table]
         self.settings = [setting for module in self.modules for setting in _settings(module)]
         self._owners, self._keys = [owner for owner, _ in self.settings], [key for _, key in self.settings]
+        self._table_watch = DictWatch(self.tables)
         self._members = list(self._current_members())
         candidates = [x for x in (*self._members, *tensors) if isinstance(x, Tensor) and x not in tracked]
         self._tensors = [x for x in candidates if not x.is_sparse]
@@ -71,7 +73,7 @@ class ModuleState:
         return next((key for key, now, then in pairs if isinstance(now, Tensor) or now != then), None)
 
     def changed(self) -> str | None:
-        if not all(map(is_, self._current_members(), self._members)):
+        if self._table_watch.written() and not all(map(is_, self._current_members(), self._members)):
             return "a module's parameters, buffers or children"
         if self._current_placement() != self._placement:
             return "where a tensor is stored"

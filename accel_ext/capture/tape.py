@@ -1,5 +1,8 @@
 """The CPU's stand-in for a CUDA graph: a list of ATen calls on fixed memory, replayed without the Python."""
 
+import functools
+from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,97 +13,139 @@ from .audit import has_subclass, tensors_in
 from .backend import Backend, Function
 from .inputs import map_tensors
 
+Memory = dict[int, Tensor]
+Fetch = Callable[[Memory], Any]
 
-class _View:
-    """A tensor that the tape itself makes: a window on the memory in one slot."""
 
-    def __init__(self, slot: int, tensor: Tensor) -> None:
-        self.slot = slot
-        self._dtype = tensor.dtype
-        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-        self._conjugate = tensor.is_conj()
+class _Made(NamedTuple):
+    """A tensor that the tape itself makes, and the way to find it in the memory of a replay."""
 
-    def resolve(self, memory: dict[int, Tensor]) -> Tensor:
-        base = memory[self.slot]
-        if base.dtype != self._dtype or (base.storage_offset(), base.shape, base.stride()) != self._geometry:
-            base = torch.empty(0, dtype=self._dtype).set_(base.untyped_storage(), *self._geometry)
-        return base.conj() if self._conjugate else base
+    fetch: Fetch
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _window(slot: int, tensor: Tensor, filled_as: tuple[Any, ...] | None) -> Fetch:
+    """`filled_as` is the geometry of the tensor that the slot holds, if it is known."""
+    dtype, conjugate, offset, shape, strides = geometry = _geometry(tensor)
+    if geometry == filled_as:
+        return itemgetter(slot)
+    if filled_as is not None and geometry[:2] == filled_as[:2]:
+        return lambda memory: memory[slot].as_strided(shape, strides, offset)
+
+    def reinterpreted(memory: Memory) -> Tensor:
+        view = torch.empty(0, dtype=dtype).set_(memory[slot].untyped_storage(), offset, shape, strides)
+        return view.conj() if conjugate else view
+
+    return reinterpreted
+
+
+def _fetcher(value: Any) -> Fetch:
+    """Builds `value` anew for each replay, with that replay's tensors in it."""
+    if type(value) is _Made:
+        return value.fetch
+    if isinstance(value, list | tuple):
+        kind, parts = type(value), list(map(_fetcher, value))
+        return lambda memory: kind([part(memory) for part in parts])
+    if isinstance(value, dict):
+        fields = {key: _fetcher(item) for key, item in value.items()}
+        return lambda memory: {key: part(memory) for key, part in fields.items()}
+    return lambda memory: value
 
 
 class _Call(NamedTuple):
     operator: Any
-    args: Any
-    kwargs: dict[str, Any]
+    args: Fetch
     fills: list[tuple[int, int]]  # position among the output tensors, slot
     draws: tuple[bytes, bytes] | None  # the generator's state before and after
     frees: list[int]
-
-
-def _resolve(value: Any, memory: dict[int, Tensor]) -> Any:
-    if type(value) is _View:
-        return value.resolve(memory)
-    if isinstance(value, list | tuple):
-        return type(value)([_resolve(item, memory) for item in value])
-    if isinstance(value, dict):
-        return {key: _resolve(item, memory) for key, item in value.items()}
-    return value
 
 
 def _random_state() -> bytes:
     return torch.get_rng_state().numpy().tobytes()
 
 
+def _call(operator: Any, kwargs: dict[str, Any], *args: Any) -> Any:
+    return operator(*args, **kwargs)
+
+
 class _Recorder(_compat.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
         self.last_use: dict[int, int] = {}
-        self._slots: set[int] = set()  # a slot is named after the storage that filled it while recording
+        # A slot is named after the storage that filled it while recording.
+        self._slots: dict[int, tuple[Any, ...] | None] = {}
         self._pins: list[Any] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def refer(self, tensor: Tensor) -> Any:
         slot = _compat.storage_id(tensor)
         if slot not in self._slots:
             return tensor.data  # this memory, even if the tensor is later pointed elsewhere
         self.last_use[slot] = len(self.calls)
-        return _View(slot, tensor)
+        return _Made(_window(slot, tensor, self._slots[slot]))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if has_subclass(types):
             return NotImplemented
         with _compat.no_function_modes():
+            if _compat.is_compiled_call(func):
+                return self._compiled_graph(*args)
             inputs = tensors_in(args, kwargs)
-            if any(x.layout != torch.strided for x in inputs):
+            if not _compat.is_operator(func) or any(x.layout != torch.strided for x in inputs):
                 return func(*args, **kwargs)  # the audit rejects this recording
             if func is torch.ops.aten.lift_fresh.default:  # a literal, which later calls may write to
-                self._add(torch.clone, (args[0].clone(),), {}, [args[0]], set(), None)
+                self._add(torch.clone, (args[0].clone(),), [args[0]], set(), None)
                 return func(*args)
-            arguments, keywords = map_tensors(self.refer, (args, kwargs))
+            arguments = map_tensors(self.refer, (kwargs, *args) if kwargs else args)
             known = set(map(_compat.storage_id, inputs))
             before = _random_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+            geometries = list(map(_geometry, inputs))
             result = func(*args, **kwargs)
             outputs = [x for x in tensors_in(result) if x.layout == torch.strided]
             # A view needs no replay: each use of it is recorded as a window on its slot.
             reshapes = torch.Tag.inplace_view in func.tags and func.overloadpacket is not torch.ops.aten.resize_
             writes = _compat.written_arguments(func, args, kwargs) and not reshapes
             if writes or not known.issuperset(map(_compat.storage_id, outputs)):
-                self._add(func, arguments, keywords, outputs, known, before and (before, _random_state()))
+                operator = functools.partial(_call, func) if kwargs else func
+                self._add(operator, arguments, outputs, known, before and (before, _random_state()))
+                for tensor, geometry in zip(inputs, geometries, strict=True):
+                    if _geometry(tensor) != geometry and _compat.storage_id(tensor) in self._slots:  # it was resized
+                        self._slots[_compat.storage_id(tensor)] = None
         return result
 
-    def _add(self, operator: Any, args: Any, kwargs: Any, outputs: list[Tensor], known: set[int], draws: Any) -> None:
+    def _compiled_graph(self, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+        """The graph empties its list of inputs as it runs."""
+        arguments = map_tensors(self.refer, (inputs,))
+        known = set(map(_compat.storage_id, tensors_in(inputs)))
+        before = _random_state()
+        result = graph(inputs)
+        after = _random_state()
+        self._add(graph, arguments, tensors_in(result), known, (before, after) if before != after else None)
+        return result
+
+    def _add(self, operator: Any, args: Any, outputs: list[Tensor], known: set[int], draws: Any) -> None:
         fills = []
         for position, output in enumerate(outputs):
             if (slot := _compat.storage_id(output)) not in known:
-                self._slots.add(slot)
+                self._slots[slot] = _geometry(output)
                 self._pins.append(_compat.pin_storage_id(output))
                 self.last_use[slot] = len(self.calls)
                 fills.append((position, slot))
-        self.calls.append(_Call(operator, args, kwargs, fills, draws, []))
+        self.calls.append(_Call(operator, _fetcher(args), fills, draws, []))
 
 
 class Tape(Backend):
-    description = "the CPU tape, which rehearses a CUDA graph's rules and is no faster than eager"
+    description = "the CPU tape, which keeps a CUDA graph's rules"
     audits_recording = True
 
     def record(self, function: Function) -> tuple[Function, Any]:
@@ -110,32 +155,39 @@ class Tape(Backend):
         last_state = _random_state()
         calls = recorder.calls
         with _compat.unobserved():
-            outputs = map_tensors(recorder.refer, result)
+            outputs = _fetcher(map_tensors(recorder.refer, result))
         for slot, index in recorder.last_use.items():
             if index < len(calls):  # the outputs' last use is after the last call
                 calls[index].frees.append(slot)
 
         def replay() -> Any:
-            memory: dict[int, Tensor] = {}
+            memory: Memory = {}
             # Activation checkpointing rewinds the generator to repeat a dropout mask. Like a graph's offsets, the
             # states seen while recording name positions in the stream of this replay.
             states = {first_state: torch.get_rng_state()}
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                for operator, args, kwargs, fills, draws, frees in calls:
+                for operator, args, fills, draws, frees in calls:
                     if draws:
                         torch.set_rng_state(_state_for(draws[0], states))
-                    made = operator(*_resolve(args, memory), **_resolve(kwargs, memory))
+                    made = operator(*args(memory))
                     if draws:
                         states[draws[1]] = torch.get_rng_state()
                     if fills:
-                        tensors = [made] if isinstance(made, Tensor) else tensors_in(made)
-                        memory.update((slot, tensors[position]) for position, slot in fills)
+                        tensors = [made] if isinstance(made, Tensor) else _tensors_of(made)
+                        for position, slot in fills:
+                            memory[slot] = tensors[position]
                     for slot in frees:
                         del memory[slot]
             torch.set_rng_state(_state_for(last_state, states))
-            return _resolve(outputs, memory)
+            return outputs(memory)
 
         return replay, result
+
+
+def _tensors_of(results: Any) -> list[Tensor]:
+    """`tensors_in`, several times faster for the flat sequence that nearly every call returns."""
+    tensors = [x for x in results if x is not None]
+    return tensors if all(type(x) is Tensor for x in tensors) else tensors_in(results)
 
 
 def _state_for(recorded: bytes, states: dict[bytes, Tensor]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import chain
 from operator import itemgetter
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from .. import _compat
+from .._watch import TensorLists
 from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
@@ -60,33 +60,36 @@ class Engine:
         self.obstacle: str | None = None
         self.window_owner: object = None  # the step whose open window these gradients belong to
         self.holds_old_gradients = False
-        self._outline: tuple[object, ...] = ()
+        self._groups: TensorLists | None = None
+        self._hooks = 0
         self._placement: list[tuple[int, torch.dtype]] = []
         self._sparse: set[Tensor] = set()
 
-    def _current_outline(self) -> tuple[object, ...]:
-        groups = list(map(_params_of, self.optimizer.param_groups))
-        identities = list(map(id, chain.from_iterable(groups)))
-        return list(map(len, groups)), identities, len(_compat.step_hooks(self.optimizer))
+    def _has_same_outline(self) -> bool:
+        return (
+            self._groups is not None
+            and self._groups.are(list(map(_params_of, self.optimizer.param_groups)))
+            and self._hooks == len(_compat.step_hooks(self.optimizer))
+        )
 
     def _current_placement(self) -> list[tuple[int, torch.dtype]]:
         return [(p.data_ptr(), p.dtype) for p in self.parameters]
 
     def refresh(self, weights_may_have_changed: bool) -> None:
         """Build the buffers on first use, and again if weights were added, unfrozen or moved."""
-        outline = self._current_outline()
-        if outline == self._outline and not weights_may_have_changed:
+        same_outline = self._has_same_outline()
+        if same_outline and not weights_may_have_changed:
             return
         known = set(self.parameters)
         wanted = list(dict.fromkeys(p for p in parameters_of([self.optimizer]) if p.requires_grad or p in known))
-        if outline != self._outline or set(wanted) != known or self._current_placement() != self._placement:
+        if not same_outline or set(wanted) != known or self._current_placement() != self._placement:
             self.parameters = wanted
             self.rebuild()
 
     @torch.no_grad()
     def rebuild(self) -> None:
         self.builds += 1
-        self._outline = ()
+        self._groups = None
         self.fused = None
         self.gradients = FlatGradients([])  # frees the old buffers before the new ones are made
         self.obstacle = self._find_obstacle()
@@ -104,7 +107,8 @@ class Engine:
             owns_ours = not ours.isdisjoint(module.parameters(recurse=False))
             if owns_ours and not _compat.has_state_dict_hook(module, hide_shared_storage):
                 module.register_state_dict_post_hook(hide_shared_storage)
-        self._outline, self._placement = self._current_outline(), self._current_placement()
+        self._groups = TensorLists(map(_params_of, self.optimizer.param_groups))
+        self._hooks, self._placement = len(_compat.step_hooks(self.optimizer)), self._current_placement()
 
     def _find_obstacle(self) -> str | None:
         if self._sharded:

@@ -1,7 +1,5 @@
 """The update of a stock AdamW, Adam or SGD, done on flat buffers. `optimizer.state` holds views of them."""
 
-from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _compat
+from .._watch import DictWatch
 from ..precision import compact
 from . import hyperparameters, kernels
 from .gradients import Compile, FlatGradients, flags_of, mask_of
@@ -31,7 +30,6 @@ class FusedUpdate:
         ]
         self._buckets: list[tuple[Tensor | None, ...]] = []
         self._published = 0
-        self._known_values: list[Any] = []
         for bucket, gradient in zip(layout.buckets, gradients.buffers, strict=True):
             is_compact = bucket.dtype != torch.float32
             weight, views = layout.allocate(bucket, bucket.dtype)
@@ -69,15 +67,13 @@ class FusedUpdate:
                 self._steps[index] = started
             self._published = self._published & ~(1 << index) | started << index
 
-    def _state_values(self) -> Any:
-        return chain.from_iterable(map(dict.values, self._optimizer.state.values()))
-
     def _remember_state(self) -> None:
-        self._known_values = [*self._state_values(), None]
+        self._state = state = self._optimizer.state
+        self._state_watch = DictWatch([state, *state.values()])
 
     def refresh(self) -> bool:
         """Follow the user's edits of the groups and the state. False if they call for other buffers."""
-        if not all(map(is_, chain(self._state_values(), (None,)), self._known_values)):
+        if self._optimizer.state is not self._state or self._state_watch.written():
             with torch.no_grad():
                 self._adopt_state(range(len(self._entries)))
             self._remember_state()
@@ -101,10 +97,10 @@ class FusedUpdate:
     def apply(self, live: Tensor, unscale: Tensor, compile: Compile, clear: bool) -> None:
         """Update the `live` parameters from `gradient * unscale`. Reads nothing back, so it can be captured."""
         is_adam = self._rule.name == "adam"
-        make_table = hyperparameters.adam_table if is_adam else hyperparameters.sgd_table
+        make_table: Any = hyperparameters.adam_table if is_adam else hyperparameters.sgd_table
         kernel: Any = kernels.adam if is_adam else kernels.sgd
         if compile is not None:
-            kernel = compile(kernel)
+            make_table, kernel = compile(make_table), compile(kernel)
         table = make_table(*self._hyperparameters.arguments(), self._steps, live, unscale)
         for buffers in self._buckets:
             if compile is not None:

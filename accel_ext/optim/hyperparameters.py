@@ -90,8 +90,9 @@ def adam_table(
     rate = rates[group_of]
     l2, decay, take1, take2, eps = settings[group_of].unbind(1)
     steps.add_(live)
-    correction1 = -torch.expm1(steps * torch.log1p(-take1))
-    correction2 = -torch.expm1(steps * torch.log1p(-take2))
+    count = steps.double() if torch.compiler.is_compiling() else steps  # on CPU, Inductor's expm1 is exp - 1
+    correction1 = -torch.expm1(count * torch.log1p(-take1)).float()
+    correction2 = -torch.expm1(count * torch.log1p(-take2)).float()
     dither = (steps.to(torch.int64) * _GOLDEN & 0xFFFF).float()
     columns = [
         (unscale, 0.0),

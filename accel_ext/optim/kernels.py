@@ -17,6 +17,19 @@ def squares(gradient: Tensor) -> Tensor:
     return torch.linalg.vector_norm(wide, dim=1).square().sum().float()
 
 
+def _unscaled(gradient: Tensor, unscale: Tensor, clear: bool) -> Tensor:
+    """Zero where `unscale` is, even if the gradient is not finite."""
+    if not torch.compiler.is_compiling():
+        result = (gradient * unscale).nan_to_num_(0.0, 0.0, 0.0)
+        if clear:
+            gradient.zero_()
+        return result
+    result = torch.where(unscale != 0, gradient * unscale, 0.0)  # Inductor does not vectorise a test for NaN
+    if clear:
+        gradient.copy_(result - result)  # a constant zero would get a pass of its own
+    return result
+
+
 def _round_stochastically(value: Tensor, dither: Tensor) -> Tensor:
     """Round to bf16, up or down so that the mean over steps is exact. To nearest, `0.999 * v` would stay `v`.
 
@@ -41,7 +54,7 @@ def adam(
     unscale, l2, shrink, take1, take2, step_size, correction2, eps, dither = table[owner].unsqueeze(2).unbind(1)
     master = weight if remainder is None else compact.join(weight, remainder)
     first, second = exp_avg.float(), exp_avg_sq.float()
-    g = (gradient * unscale).nan_to_num_(0.0, 0.0, 0.0)
+    g = _unscaled(gradient, unscale, clear)
     if coupled:
         g.addcmul_(master, l2)
     first.lerp_(g, take1)
@@ -53,20 +66,16 @@ def adam(
         remainder.copy_(low)
         exp_avg.copy_(_round_stochastically(first, dither))
         exp_avg_sq.copy_(_round_stochastically(second, dither))
-    if clear:
-        gradient.zero_()
 
 
 def sgd(
     weight: Tensor, gradient: Tensor, owner: Tensor, velocity: Tensor | None, table: Tensor, coupled: bool, clear: bool
 ) -> None:
     unscale, l2, keep, take, from_gradient, from_velocity, rate = table[owner].unsqueeze(2).unbind(1)
-    g = (gradient * unscale).nan_to_num_(0.0, 0.0, 0.0)
+    g = _unscaled(gradient, unscale, clear)
     if coupled:
         g.addcmul_(weight, l2)
     if velocity is not None:
         velocity.mul_(keep).addcmul_(g, take)
         g.mul_(from_gradient).addcmul_(velocity, from_velocity)
     weight.sub_(g.mul_(rate))
-    if clear:
-        gradient.zero_()

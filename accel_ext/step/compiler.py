@@ -50,6 +50,7 @@ class Compiler:
         backend = plugin.backend.value.lower()
         self.backend = "inductor" if backend in _NOT_COMPILERS else backend
         self._plugin = plugin
+        self._options = dict(plugin.options or {})
         self._required = required
         self._stats = stats
         self._where = where
@@ -61,13 +62,17 @@ class Compiler:
         self.recompiles: list[tuple[str, str]] = []
         self.region_counts: dict[str, int] = {}
 
+    def show_graphs_to_tape(self) -> bool:
+        """Compiled kernels bypass the dispatcher, unless asked not to. False if this backend cannot be asked."""
+        if self.backend == "inductor":
+            self._options |= _compat.VISIBLE_TO_DISPATCH
+        return self.backend == "inductor"
+
     def _compile_graph(self, graph: Any, inputs: Any) -> Any:
         """Never raises: an error here would stop a forward pass or an update half way."""
         if self.failure is None:
             try:
-                compiled = _compat.compile_graph(
-                    graph, inputs, self.backend, self._plugin.mode, self._plugin.options or {}
-                )
+                compiled = _compat.compile_graph(graph, inputs, self.backend, self._plugin.mode, self._options)
             except Exception as error:
                 if _compat.is_dynamo_signal(error):
                     raise

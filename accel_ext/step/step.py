@@ -76,7 +76,10 @@ class Step:
         self._graphs = None
         if captures.on:
             rehearse = self._rehearse if compiles.on else None
-            self._graphs = Graphs(self._device, captures.required, self.stats, self._where, rehearse)
+            tapes = self._device.type == "cpu" and (
+                self._compiler is None or (not own_loss and self._compiler.show_graphs_to_tape())
+            )
+            self._graphs = Graphs(self._device, captures.required, self.stats, self._where, rehearse, tapes)
 
         scaler = accelerator.scaler if accelerator.scaler is not None and accelerator.scaler.is_enabled() else None
         self._engines = [optimizer.engine for optimizer in self._optimizers]
@@ -214,7 +217,8 @@ class Step:
             raise
         self._window.close()
         self._precision.updates_made = True
-        compact.restored_remainders.clear()
+        if compact.restored_remainders:
+            compact.restored_remainders.clear()
         for optimizer in self._optimizers:
             optimizer.set_skipped(not outcome.applied)
             _compat.mark_optimizer_stepped(optimizer)

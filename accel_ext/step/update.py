@@ -20,6 +20,20 @@ class Outcome(NamedTuple):
     scale: float
 
 
+def _judge(
+    squares: Tensor, total: Tensor, scale: Tensor, has_gradient: Tensor, summands: int, max_norm: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The status (norm, skipped, overflowed, scale), the factor that unscales and clips, and whom to update."""
+    has_weight = total != 0
+    unscale = summands / (torch.where(has_weight, total, 1.0) * scale)
+    norm = squares.sum().sqrt() * unscale
+    overflowed = ~norm.isfinite()
+    applies = has_weight & ~overflowed
+    if max_norm is not None:
+        unscale = unscale * (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    return torch.stack([norm, (~applies).float(), overflowed.float(), scale]), unscale, (has_gradient > 0) & applies
+
+
 class Update:
     def __init__(self, window: Window, max_grad_norm: float | None, sharded: bool) -> None:
         self._window = window
@@ -77,28 +91,21 @@ class Update:
     def _on_device(self, compile: Compile) -> Tensor:
         window = self._window
         total = self._tally[0] if window.processes > 1 else window.total
-        has_weight = total != 0
+        terms = [term.to(total.device) for engine in window.engines for term in engine.gradients.squares(compile)]
+        squares = torch.stack(terms or [torch.zeros_like(total)])
         # FSDP2 averages gradients over the processes, where we would sum them.
-        unscale = (window.processes if self._sharded else 1) / (torch.where(has_weight, total, 1.0) * window.scale)
-        squares = [term.to(total.device) for engine in window.engines for term in engine.gradients.squares(compile)]
-        norm = torch.stack(squares or [torch.zeros_like(total)]).sum().sqrt() * unscale
-        overflowed = ~norm.isfinite()
-        applies = has_weight & ~overflowed
-        if self._max_grad_norm is not None:
-            unscale = unscale * (self._max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-
-        live = ((self._tally[1:] > 0) & applies).split(self._counts)
-        for engine, engine_live in zip(window.engines, live, strict=True):
+        summands = window.processes if self._sharded else 1
+        judge: Any = _judge if compile is None else compile(_judge)
+        status, unscale, live = judge(squares, total, window.scale, self._tally[1:], summands, self._max_grad_norm)
+        for engine, engine_live in zip(window.engines, live.split(self._counts), strict=True):
             if engine.fused is not None:
                 engine.fused.apply(engine_live, unscale, compile, clear=True)
             else:
                 engine.gradients.multiply(unscale)
 
-        scale = window.scale
         if window.scaler is not None:
-            scale, _ = _compat.scaler_tensors(window.scaler, total.device)
             # An overflow that the reference caused is no reason to lower the scale.
-            _compat.update_scale(window.scaler, (overflowed & ~window.recalibrate(total)).float())
-        status = torch.stack([norm, (~applies).float(), overflowed.float(), scale])
+            _compat.update_scale(window.scaler, status[2] * ~window.recalibrate(total))
+            status[3] = _compat.scaler_tensors(window.scaler, total.device)[0]
         window.total.zero_()
         return torch.cat([status, self._tally[1:]]) if window.processes > 1 else status

@@ -1,0 +1,43 @@
+"""Asking whether hundreds of dicts or lists have changed, in the few microseconds that a replayed step can spare."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from torch import Tensor
+
+from . import _compat
+
+
+class DictWatch:
+    """Notices every write to some dicts, without looking at their values."""
+
+    def __init__(self, dicts: Iterable[dict[Any, Any]]) -> None:
+        self._dicts = list(dicts)
+        self._versions = _compat.dict_versions(self._dicts)
+
+    def written(self) -> bool:
+        """Since it was last asked."""
+        before, self._versions = self._versions, _compat.dict_versions(self._dicts)
+        return before != self._versions
+
+
+class TensorLists:
+    """A copy of some lists of tensors, to compare with later."""
+
+    def __init__(self, lists: Iterable[Sequence[Tensor]]) -> None:
+        self._lists = [list(tensors) for tensors in lists]
+        self._has_scalars = any(tensor.numel() == 1 for tensors in self._lists for tensor in tensors)
+
+    def are(self, lists: list[Sequence[Tensor]]) -> bool:
+        """Whether `lists` hold the very same tensors."""
+        if not self._has_scalars:
+            # `==` on lists tests identity first. For another tensor it raises, unless the result is one element.
+            try:
+                if lists == self._lists:
+                    return True
+            except RuntimeError:
+                return False
+        same_lengths = list(map(len, lists)) == list(map(len, self._lists))
+        return same_lengths and all(map(is_, chain.from_iterable(lists), chain.from_iterable(self._lists)))
