@@ -20,13 +20,14 @@ __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"
 
 
 def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
-    """Numbers that change with every write. Dynamo's guards rest on them, in each Python version that torch supports."""
+    """Numbers that change with every write. Dynamo's guards rest on them."""
     return list(map(torch._C._dynamo.guards.dict_version, dicts))
 
 
 # Tensors and operators
 
 version_of = attrgetter("_version")
+copy_all = torch._foreach_copy_
 NORM_BASES = (nn.modules.batchnorm._NormBase,)
 
 
@@ -154,6 +155,10 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [table for table in tables if table]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def hooks_ever_registered() -> int:
     return torch.utils.hooks.RemovableHandle.next_id
 
@@ -170,6 +175,7 @@ def without_compile_wrapper(module: nn.Module) -> Any:
     return module._modules.get("_orig_mod", module)
 
 
+PARAMETERS = "_parameters"
 COMPILED_CALL = "_compiled_call_impl"
 
 
@@ -294,6 +300,11 @@ def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:
     if dtype == torch.float16 or hasattr(module, "_internal_dict"):  # diffusers asks it of bf16 as well
         names += getattr(module, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def takes_block_masks(model: Any) -> bool:
+    """Whether a transformers model hands its mask to the attention function without looking into it."""
+    return model._supports_flex_attn
 
 
 def checkpointing_switch(model: Any) -> Callable[..., None]:

@@ -235,7 +235,9 @@ class Accelerator(accelerate.Accelerator):
             compile: `True` compiles or raises, `False` does not, `None` follows the launch profile.
             capture: The same, for replaying the step as a graph.
         """
-        step = Step(self, self._precision, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
+        step = Step(
+            self, self._precision, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture
+        )
         self._checkpointer.registry.add(step)
         return step
 

@@ -13,12 +13,25 @@ from accel_ext.capture.audit import Audit
 from tests.support import mlp, tiny_lm
 
 
+def test_dict_versions_change_with_each_write():
+    tables = [{"a": 1}, {"a": 1}]
+    before = _compat.dict_versions(tables)
+    assert _compat.dict_versions(tables) == before
+    for write in (lambda: tables[0].update(a=2), tables[0].clear, lambda: tables[0].update(a=1)):
+        write()
+        before, earlier = _compat.dict_versions(tables), before
+        assert before[0] != earlier[0] and before[1] == earlier[1]
+
+
 def test_tensor_internals():
     tensor = torch.ones(4)
     view, alias = tensor[1:], tensor.data
     view.add_(1)
     assert (_compat.version_of(tensor), _compat.version_of(alias)) == (1, 0)
     assert _compat.storage_id(view) == _compat.storage_id(tensor) != _compat.storage_id(tensor.clone())
+    half = torch.zeros(4, dtype=torch.bfloat16)
+    _compat.copy_all([half], [tensor])
+    assert half.tolist() == [1, 2, 2, 2]
     pin = _compat.pin_storage_id(torch.ones(1))
     assert pin.expired()
     with _compat.FakeTensorMode():
@@ -68,6 +81,8 @@ def test_optimizer_and_module_internals():
     model.register_forward_hook(hook)
     assert _compat.step_hooks(optimizer) == [hook] and _compat.has_state_dict_hook(model, hook)
     assert [len(table) for table in _compat.hook_tables(model) + _compat.member_tables(model)] == [1, 0, 0, 5]
+    assert _compat.has_forward_hooks(model) and not _compat.has_forward_hooks(model[0])
+    assert vars(model[0])[_compat.PARAMETERS]["bias"] is model[0].bias
     registered = _compat.hooks_ever_registered()
     model[0].bias.register_hook(hook)
     assert _compat.hooks_ever_registered() > registered and len(_compat.hook_tables(model[0])) == 1
@@ -92,6 +107,25 @@ def test_compiler_internals():
     assert issubclass(torch._dynamo.exc.BackendCompilerFailed, _compat.dynamo_error())
 
 
+def test_a_dispatch_mode_sees_an_inductor_graph_as_one_call():
+    class Calls(_compat.TorchDispatchMode):
+        supports_higher_order_operators, seen = True, ()
+
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.seen += (_compat.is_compiled_call(func),)
+            return args[0](args[1])
+
+    compiled, ones = torch.compile(lambda x: x.relu() + 1, options=_compat.VISIBLE_TO_DISPATCH), torch.ones(2)
+    compiled(ones)
+    with Calls() as calls:
+        result = compiled(ones)
+    assert calls.seen == (True,) and result.tolist() == [2, 2]
+
+
 def test_accelerate_internals():
     accelerator = accelerate.Accelerator(cpu=True)
     model = accelerator.prepare(mlp())
@@ -105,6 +139,7 @@ def test_accelerate_internals():
 def test_transformers_internals():
     model = tiny_lm()
     assert vars(model.config)[_compat.ATTENTION_NAME] == "sdpa"
+    assert _compat.takes_block_masks(model)
     vars(model)[_compat.LOSS_FUNCTION] = print
     assert model.loss_function is print
     _compat.checkpointing_switch(model)({"use_reentrant": False})

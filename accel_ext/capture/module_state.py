@@ -77,8 +77,10 @@ class ModuleState:
             return "a module's parameters, buffers or children"
         if self._current_placement() != self._placement:
             return "where a tensor is stored"
-        if (setting := self.changed_setting()) is not None:
-            return f"a module's {setting!r} attribute"
+        setting = self.changed_setting()
+        return None if setting is None else f"a module's {setting!r} attribute"
+
+    def changed_hooks(self) -> str | None:
         if self._registered != _compat.hooks_ever_registered():
             self._hook_tables = self._find_hooks()
         return "the hooks" if self._current_hooks() != self._hooks else None

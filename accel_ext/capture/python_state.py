@@ -158,9 +158,11 @@ class PythonState:
         self._modules.settle()
         return counter
 
-    def changed(self) -> str | None:
-        """What the user changed since the last step, in words."""
-        change = self._changed_variable() or self._modules.changed()
+    def changed(self, hooks: bool) -> str | None:
+        """What the user changed since the last step, in words. Hooks matter only to a graph, and are slow to find."""
+        change = (
+            self._changed_variable() or self._modules.changed() or (self._modules.changed_hooks() if hooks else None)
+        )
         if change is not None:
             self.survey()
         return change

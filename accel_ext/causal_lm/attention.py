@@ -1,8 +1,8 @@
 """Attention masks that never read from the device, and no mask at all for a plain causal batch.
 
 transformers inspects the batch to decide whether it can drop the mask. Under capture it cannot look, so it builds a
-dense mask, which costs the flash kernel. Here the batch's keys decide instead. Only the mask is ours: attention is
-still the model's own function, so a block that is recomputed in backward does the same.
+dense mask, which costs the flash kernel. Here the batch's keys decide instead. Attention is still the model's own
+function, unless a step can give packed documents or a sliding window to `block_attention`.
 """
 
 import contextlib
@@ -13,16 +13,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from .. import _compat
 from .._swap import swapped
+from ..step.context import current_step
+from . import block_attention
 
 _NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
 
 
+_sdpa = AttentionInterface()["sdpa"]
+
+
 class _Batch(NamedTuple):
+    model: Any
     is_padded: bool
     documents: Tensor | None  # [batch, tokens]: which packed document each token belongs to
 
@@ -30,13 +37,8 @@ class _Batch(NamedTuple):
 _batch: ContextVar[_Batch] = ContextVar("batch")
 
 
-def _boolean_mask(may_skip: bool, **arguments: Any) -> Tensor | None:
+def _boolean_mask(**arguments: Any) -> Tensor:
     batch = _batch.get()
-    window = arguments.get("local_size")
-    fits_window = window is None or arguments["kv_length"] <= window
-    is_causal = arguments.get("allow_is_causal_skip", True) and fits_window
-    if may_skip and is_causal and not batch.is_padded and batch.documents is None:
-        return None
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     mask = sdpa_mask(**arguments)
     if batch.documents is not None:
@@ -44,14 +46,37 @@ def _boolean_mask(may_skip: bool, **arguments: Any) -> Tensor | None:
     return mask
 
 
-def _mask_for_sdpa(**arguments: Any) -> Tensor | None:
-    return _boolean_mask(True, **arguments)
+def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | None:
+    batch = _batch.get()
+    if batch.is_padded or not arguments.get("allow_is_causal_skip", True):
+        return _boolean_mask(**arguments)
+    rows, tokens, window = arguments["batch_size"], arguments["kv_length"], arguments.get("local_size")
+    if batch.documents is None and (window is None or tokens <= window):
+        return None
+    device = arguments["attention_mask"].device
+    if not block_attention.suits(batch.model, rows, tokens, device):
+        return _boolean_mask(**arguments)
+    documents = (
+        torch.zeros(rows, tokens, dtype=torch.long, device=device) if batch.documents is None else batch.documents
+    )
+    return block_attention.block_mask(block_attention.first_keys(documents, window))
 
 
 def _mask_for_eager(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor:
-    mask = _boolean_mask(False, **arguments)
-    assert mask is not None
+    mask = _boolean_mask(**arguments)
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, torch.finfo(dtype).min)
+
+
+def _sdpa_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(attention_mask, BlockMask):
+        has_extras = any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
+        if not (args or has_extras or kwargs.get("dropout") or key.shape != value.shape):
+            output = block_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"))
+            return output.transpose(1, 2).contiguous(), None
+        attention_mask = block_attention.dense_mask(attention_mask)
+    return _sdpa(module, query, key, value, attention_mask, *args, **kwargs)
 
 
 def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +84,7 @@ def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)
 
 
-AttentionInterface.register(_NAMES["sdpa"], AttentionInterface()["sdpa"])
+AttentionInterface.register(_NAMES["sdpa"], _sdpa_attention)
 AttentionInterface.register(_NAMES["eager"], _eager_attention)
 AttentionMaskInterface.register(_NAMES["sdpa"], _mask_for_sdpa)
 AttentionMaskInterface.register(_NAMES["eager"], _mask_for_eager)
@@ -90,9 +115,13 @@ def static_masks(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
     documents = None if positions is None else _documents(positions.expand_as(input_ids), mask)
     name = _NAMES[getattr(model.config, _compat.ATTENTION_NAME)]
-    token = _batch.set(_Batch(mask is not None, documents))
+    token = _batch.set(_Batch(model, mask is not None, documents))
+    step = current_step.get()
     try:
-        with swapped([(model.config, _compat.ATTENTION_NAME, name)]):
+        with contextlib.ExitStack() as until_return:
+            # A block that is recomputed in backward must find the same function.
+            scope = step.until_backward_ends if step and step.until_backward_ends else until_return
+            scope.enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))
             # Given no mask, transformers reads position_ids from the device to look for packing.
             yield {**inputs, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask}
     finally:

@@ -82,6 +82,7 @@ class _Job(NamedTuple):
     compile: Compile
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
     weight_gradient: Tensor | None  # the step's own buffer, which saves a vocabulary x width tensor
+    half_weight: Tensor | None  # the step's own copy, which saves a cast
 
 
 def _sweep(
@@ -96,7 +97,7 @@ def _sweep(
         return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, rows), value=value) if rows else tensor
 
     hidden, labels = padded(hidden.to(job.dtype), -tokens % size), padded(labels, -tokens % size, IGNORED)
-    weight = padded(weight.to(job.dtype), extra)
+    weight = padded(weight.to(job.dtype) if job.half_weight is None else job.half_weight, extra)
     bias = None if bias is None else padded(bias.to(job.dtype), extra)
     needs = job.needs if factor is not None else (False, False, False)
     by_hidden = torch.empty_like(hidden) if needs[0] else None
@@ -181,7 +182,8 @@ def linear_loss(
     elif any(needs) and dtype != torch.float16:
         expected = torch.ones_like(count)
     buffer = step.claim_gradient(weight) if needs[1] and step.claim_gradient is not None else None
-    job = _Job(rule, dtype, step.compile, needs, buffer)
+    half = None if step.half_copy is None else step.half_copy(weight)
+    job = _Job(rule, dtype, step.compile, needs, buffer, half if half is not None and half.dtype == dtype else None)
     return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected, job)
 
 

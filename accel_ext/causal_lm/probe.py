@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import swapped
+from ..step.context import running
 from . import attention
 from .chunked import LogitRule
 from .intercept import HeadCall, intercepted
@@ -100,6 +101,7 @@ def _separates_documents(root: nn.Module, model: Any, ids: Tensor, static: bool)
 @contextlib.contextmanager
 def _leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
     with (
+        running(None),
         _compat.unobserved(),
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),

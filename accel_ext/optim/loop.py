@@ -24,6 +24,11 @@ WRONG_MODEL = (
 )
 
 
+def enabled_scaler(accelerator: Any) -> Any:
+    scaler = accelerator.scaler
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
 def _move_into(view: Tensor, parameter: Tensor) -> None:
     """After `zero_grad()` autograd allocates a new gradient. Moving each at once keeps one copy of the whole."""
     if parameter.grad is not None and parameter.grad is not view:
@@ -42,6 +47,7 @@ class StockLoop:
         self._precision = precision
         self._compile = compile
         self.skips = SkipCounter()
+        self.dropped: set[Tensor] = set()  # a step that does not update these has thrown their gradients away
         self._unread: tuple[Tensor, Tensor] | None = None  # the last update's overflow flag and scale
         self._tracer: NonFiniteTracer | None = None
         self._backward_ran = False
@@ -51,8 +57,7 @@ class StockLoop:
 
     @property
     def _scaler(self) -> Any:
-        scaler = self._accelerator.scaler
-        return scaler if scaler is not None and scaler.is_enabled() else None
+        return enabled_scaler(self._accelerator)
 
     @property
     def optimizers(self) -> list[PreparedOptimizer]:
@@ -154,6 +159,8 @@ class StockLoop:
 
     def step(self, optimizer: PreparedOptimizer, closure: Callable[[], Any] | None) -> bool:
         """Make the update. False if nothing is special about it, and stock should."""
+        if closure is None:
+            self._refuse_dropped(optimizer)
         self._verify(optimizer)
         self._precision.updates_made = True
         scaler = self._scaler
@@ -241,6 +248,15 @@ class StockLoop:
         self.skips.record(overflow != 0, scale, self._scaler, lambda: finding)
         if overflow and self.skips.is_hopeless(scale, more_skips=1):
             self._tracer = NonFiniteTracer(_compat.prepared(self._accelerator, "models"))
+
+    def _refuse_dropped(self, optimizer: PreparedOptimizer) -> None:
+        if not self.dropped or id(optimizer) in self._verified or _gradients(optimizer):
+            return
+        if not self.dropped.isdisjoint(parameters_of([optimizer])):
+            raise ValueError(
+                f"{type(optimizer.optimizer).__name__}.step() would change nothing: a step from make_step keeps "
+                "gradients only for its own optimizers. Pass this one to make_step too, in a list."
+            )
 
     def _verify(self, optimizer: PreparedOptimizer) -> None:
         """At an optimizer's first real update, check that it is attached to the model being trained."""

@@ -159,6 +159,16 @@ def is_kept_in_fp32(module: nn.Module) -> bool:
     return _in_fp32 in getattr(module.forward, "bridges", ())
 
 
+def follows_autocast(module: nn.Module) -> bool:
+    """Whether, under autocast, `forward` is the class's own."""
+    forward = vars(module).get("forward")
+    return forward is None or getattr(forward, "__func__", None) is _wrapped(_promoting, type(module).forward)
+
+
+def wrapped_forward(module: Any, wrapper: Wrapper) -> Wrapper:
+    return MethodType(_wrapped(wrapper, module.forward.__func__), module)
+
+
 def keep_in_fp32(module: nn.Module) -> None:
     for name in _entry_points(module):
         _wrap(module, name, _in_fp32)

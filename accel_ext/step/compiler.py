@@ -62,6 +62,11 @@ class Compiler:
         self.recompiles: list[tuple[str, str]] = []
         self.region_counts: dict[str, int] = {}
 
+    @property
+    def static_backend(self) -> str | None:
+        """The backend, if it compiles a model's blocks, and first for the shapes that it is given."""
+        return self.backend if self.region_counts and self.failure is None and not self._plugin.dynamic else None
+
     def show_graphs_to_tape(self) -> bool:
         """Compiled kernels bypass the dispatcher, unless asked not to. False if this backend cannot be asked."""
         if self.backend == "inductor":

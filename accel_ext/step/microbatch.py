@@ -13,7 +13,8 @@ from .._swap import swapped
 from ..capture.inputs import map_tensors
 from ..precision.bridges import AutocastControl
 from .compiler import Compiler
-from .context import StepContext, current_step, is_self_contained
+from .context import StepContext, is_self_contained, running
+from .half_copies import HalfCopies
 from .types import WeightedLoss
 from .window import Window
 
@@ -49,6 +50,8 @@ class MicroBatch:
         compiler: Compiler | None,
         captured: bool,
         autocast: Callable[[], Any],
+        copies: HalfCopies,
+        dropped: set[Tensor],
     ) -> None:
         self._loss_fn = loss_fn
         self._model = model
@@ -56,6 +59,8 @@ class MicroBatch:
         self._compiler = compiler
         self._captured = captured
         self._autocast = autocast
+        self._copies = copies
+        self._dropped = dropped
         self._swaps: list[tuple[Any, str, Any]] = []
         self.ran = False  # a replay does not set it
         self.window_is_whole = True  # false while a backward pass is half done
@@ -66,6 +71,8 @@ class MicroBatch:
         self._roots = roots
         self._forwards: list[tuple[Any, str, Any]] | None = None
         self._others = others
+        # Your own loss may differentiate by a weight, or write to one.
+        self._copies.survey(modules if is_self_contained(self._loss_fn) else [])
 
     @contextlib.contextmanager
     def _others_untouched(self) -> Iterator[None]:
@@ -76,6 +83,7 @@ class MicroBatch:
         try:
             yield
         finally:
+            self._dropped.update(parameter for parameter in self._others if parameter.grad is not None)
             for parameter, gradient in zip(self._others, gradients, strict=True):
                 parameter.grad = gradient
 
@@ -84,18 +92,24 @@ class MicroBatch:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
             self._forwards = compiler.forward_swaps(self._roots, self._captured)
-        claim = self._claim_gradient if is_self_contained(self._loss_fn) else None
-        token = current_step.set(StepContext(compiler, self._expected_gradient, claim) if real else None)
+        context = StepContext(compiler, compiler.static_backend if compiler else None, self._expected_gradient)
+        stack = contextlib.ExitStack()
+        if is_self_contained(self._loss_fn):
+            context = context._replace(
+                claim_gradient=self._claim_gradient, half_copy=self._copies.get, until_backward_ends=stack
+            )
         was_uncached, AutocastControl.uncached = AutocastControl.uncached, True
         try:
             with (
+                running(context if real else None),
+                swapped(self._copies.swaps() if real else ()),
                 swapped(self._swaps + (self._forwards or [] if compiler else [])),
                 compiler.active() if compiler else contextlib.nullcontext(),
+                stack,
             ):
                 yield
         finally:
             AutocastControl.uncached = was_uncached
-            current_step.reset(token)
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
@@ -104,12 +118,11 @@ class MicroBatch:
         return window.scale / window.size  # a user's loss may return another weight
 
     def _claim_gradient(self, parameter: Tensor) -> Tensor | None:
-        if parameter.dtype == torch.float32 and not _compat.has_gradient_hooks(parameter):
-            for engine in self._window.engines:
-                if (buffer := engine.gradients.buffer_of(parameter)) is not None:
-                    self.window_is_whole = False
-                    return buffer
-        return None
+        buffer = self._window.buffer_of(parameter)
+        if buffer is None or parameter.dtype != torch.float32 or _compat.has_gradient_hooks(parameter):
+            return None
+        self.window_is_whole = False
+        return buffer
 
     def forward_only(self, batch: Any) -> None:
         """Uncompiled, for an audit or a diagnosis."""
@@ -124,6 +137,7 @@ class MicroBatch:
         if self._compiler is not None and not is_self_contained(loss_fn):
             loss_fn = functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
         window.latch_scale()
+        self._copies.inside_micro_batch()
         for engine in window.engines:
             engine.gradients.before_forward()
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.

@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
-from itertools import islice
 from typing import Any
 
-from accelerate.utils import AutocastKwargs
+import torch
 from torch import Tensor, nn
 
 from .. import _compat
@@ -15,29 +14,21 @@ from ..capture.graphs import Graphs
 from ..capture.inputs import map_tensors
 from ..capture.python_state import PythonState
 from ..capture.rehearsal import rehearsal
+from ..checkpoint.loaders import active_loader_has_ended
 from ..optim.divergence import NonFiniteTracer, SkipCounter
-from ..optim.loop import WRONG_MODEL, warn_of_replaced_weights
+from ..optim.loop import WRONG_MODEL, StockLoop, enabled_scaler, warn_of_replaced_weights
 from ..precision import compact
 from ..precision.layout import add_memory_advice
 from ..precision.manager import PrecisionManager, parameters_of
 from . import arguments, explain
 from .compiler import Compiler
 from .context import is_self_contained
+from .half_copies import HalfCopies
 from .microbatch import MicroBatch
 from .modes import resolve_modes
 from .types import StepOutput, StepStats
 from .update import Outcome, Update
 from .window import Window
-
-
-def _loader_has_ended(state: Any) -> bool:
-    """Accelerate takes a loader for active even after a `break` or a peek has abandoned it."""
-    active = (
-        loader
-        for loader in reversed(state.dataloader_references)
-        if getattr(loader, "open_iterations", loader is not None)
-    )
-    return any(loader.end_of_dataloader for loader in islice(active, 1))
 
 
 class Step:
@@ -47,6 +38,7 @@ class Step:
         self,
         accelerator: Any,
         precision: PrecisionManager,
+        loop: StockLoop,
         loss_fn: Callable[[Any, Any], Any],
         model: nn.Module,
         optimizer: Any,
@@ -81,12 +73,12 @@ class Step:
             )
             self._graphs = Graphs(self._device, captures.required, self.stats, self._where, rehearse, tapes)
 
-        scaler = accelerator.scaler if accelerator.scaler is not None and accelerator.scaler.is_enabled() else None
         self._engines = [optimizer.engine for optimizer in self._optimizers]
-        self._window = Window(self._engines, self._device, accelerator.num_processes, scaler)
-        autocast = AutocastKwargs(enabled=getattr(accelerator.autocast_handler, "enabled", True), cache_enabled=False)
+        self._window = Window(self._engines, self._device, accelerator.num_processes, enabled_scaler(accelerator))
+        self._casts = getattr(accelerator.autocast_handler, "enabled", True)
+        self._copies = HalfCopies(self._window, precision.autocast_dtype if self._casts else None)
         self._micro_batch = MicroBatch(
-            loss_fn, self._model, self._window, self._compiler, captures.on, lambda: accelerator.autocast(autocast)
+            loss_fn, self._model, self._window, self._compiler, captures.on, self._autocast, self._copies, loop.dropped
         )
         self._update = Update(self._window, max_grad_norm, self._sharded)
         self._python_state = PythonState(loss_fn, [self._model], lambda: precision.names)
@@ -107,12 +99,20 @@ class Step:
             add_memory_advice(error, [p for p in parameters_of(self._optimizers) if p.requires_grad])
             raise
 
+    def _autocast(self) -> Any:
+        """Given any options, `accelerator.autocast` empties and refills `os.environ`, which takes a millisecond."""
+        if not self._accelerator.native_amp:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._precision.autocast_dtype, self._casts, cache_enabled=False)
+
     def _step(self, batch: Any, last: bool) -> StepOutput:
         state, window = self._accelerator.gradient_state, self._window
         self._follow_changes()
         window.open(state.num_steps)
         closes = (
-            last or window.calls + 1 >= state.num_steps or (state.sync_with_dataloader and _loader_has_ended(state))
+            last
+            or window.calls + 1 >= state.num_steps
+            or (state.sync_with_dataloader and active_loader_has_ended(state))
         )
         state.sync_gradients = closes
         self._last_batch = batch
@@ -129,7 +129,7 @@ class Step:
         """Between steps the user may have frozen, moved, loaded or replaced anything."""
         precision = self._precision
         precision.check()
-        change = self._python_state.changed()
+        change = self._python_state.changed(hooks=self._graphs is not None)
         moved = precision.placement is not self._placement and precision.placement != self._placement
         for engine in self._engines:
             engine.refresh(moved or change is not None)
@@ -157,6 +157,7 @@ class Step:
     def _accumulate(self, batch: Any, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
         window, micro_batch = self._window, self._micro_batch
         micro_batch.window_is_whole, captures = True, self.stats.captures
+        self._copies.before_micro_batch()
         try:
             if self._graphs is not None:
                 loss, metrics, touched = self._graphs.run(micro_batch, batch, window.size)
@@ -211,7 +212,7 @@ class Step:
     def _close_window(self) -> Outcome:
         batches, self._window_batches = self._window_batches, []
         try:
-            outcome = self._update(self._compiler, self._run_update)
+            outcome = self._update(self._compiler, self._run_update, self._copies.went_stale())
         except BaseException:
             self._window.discard()
             raise
@@ -229,6 +230,8 @@ class Step:
             _compat.broadcast_ddp_buffers(self._ddp)
         if self._compiler is not None:
             self._compiler.check()
+        if outcome.alarmed:
+            self._copies.distrust()
         self._skips.record(outcome.overflowed, outcome.scale, self._window.scaler, lambda: self._diagnose(batches))
         return outcome
 

@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     applied: bool
     overflowed: bool
     scale: float
+    alarmed: bool
 
 
 def _judge(
@@ -61,8 +62,10 @@ class Update:
             self._tally[1:].copy_(torch.tensor(flags, dtype=torch.float32, device="cpu"), non_blocking=True)
             self._uploaded = window.touched
 
-    def __call__(self, compile: Compile, run: Callable[[Callable[[], Any], Hashable], Any]) -> Outcome:
-        """`run` executes the part that stays on the device, replaying it if it can."""
+    def __call__(
+        self, compile: Compile, run: Callable[[Callable[[], Any], Hashable], Any], alarm: Tensor | None
+    ) -> Outcome:
+        """`run` executes the part that stays on the device, replaying it if it can. `alarm` is a flag to read too."""
         window = self._window
         self._refresh()
         if window.processes > 1:
@@ -71,8 +74,10 @@ class Update:
             for engine in window.engines:
                 engine.gradients.all_reduce()
         settings = tuple(self._builds), window.scaler and _compat.scaler_rule(window.scaler)
-        status = run(lambda: self._on_device(compile), settings).clone()
+        status = run(lambda: self._on_device(compile), settings)
+        status = status.clone() if alarm is None else torch.cat([status, alarm.to(status).reshape(1)])
         _, skipped, overflowed, scale, *flags = status.tolist()  # the step's one read from the device
+        alarmed = alarm is not None and bool(flags.pop())
 
         touched = window.touched
         if window.processes > 1:
@@ -85,7 +90,7 @@ class Update:
                 engine.gradients.zero()
             elif not skipped:
                 engine.fused.publish(mask)
-        return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale)
+        return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale, alarmed)
 
     @torch.no_grad()
     def _on_device(self, compile: Compile) -> Tensor:

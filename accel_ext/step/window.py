@@ -48,6 +48,15 @@ class Window:
         else:
             self.touched = [engine.gradients.adopt() for engine in self.engines]
 
+    @property
+    def accumulates(self) -> bool:
+        return self.size > self.processes
+
+    def buffer_of(self, parameter: Tensor) -> Tensor | None:
+        """Where this parameter's gradient accumulates, if that is a fixed place."""
+        buffers = (engine.gradients.buffer_of(parameter) for engine in self.engines)
+        return next((buffer for buffer in buffers if buffer is not None), None)
+
     def share(self, weight: Tensor | None) -> Tensor:
         if self.size == 1:  # the window's whole weight is known
             return torch.ones_like(self.total) if weight is None else weight.sign()

@@ -113,3 +113,32 @@ def test_out_of_memory_in_backward_leaves_the_weights_and_gives_advice(mode):
         step(batch)
     plain_loop(mse, reference, torch.optim.SGD(reference.parameters(), 0.1), batches)
     assert_same(model, reference, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["compile", "both"])
+@pytest.mark.parametrize("added_at", [0, 4])
+def test_a_hook_inside_one_compiled_block_runs(mode, added_at):
+    losses = []
+    for options in (MODES["eager"], MODES[mode]):
+        accelerator, model = accelerator_on(), tiny_lm()
+        prepared = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        step = accelerator.make_step(causal_lm_loss, *prepared, **options)
+        for index, batch in enumerate(token_batches(8)):
+            if index == added_at:
+                model.model.layers[1].mlp.register_forward_hook(lambda _, inputs, output: 50 * output)
+            losses.append(step(batch).loss.item())
+    assert losses[8:] == pytest.approx(losses[:8], rel=1e-5)
+
+
+def test_a_compiled_step_on_the_tape_runs_no_python_and_refuses_a_host_read_in_backward():
+    accelerator, model, calls = accelerator_on(), tiny_lm(), []
+    prepared = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    step = accelerator.make_step(causal_lm_loss, *prepared, **MODES["both"])
+    model.lm_head.weight.register_hook(lambda gradient: calls.append(None))
+    for batch in token_batches(6):
+        step(batch)
+    assert len(calls) == 3
+    model.lm_head.weight.register_hook(lambda gradient: gradient / gradient.max().item())
+    with pytest.raises(CaptureError, match=r"test_modes.py:\d+: a value is read"):
+        for batch in token_batches(3):
+            step(batch)

@@ -96,6 +96,7 @@ def test_inductor_equals_eager_and_draws_the_same_dropout(family, precision, che
         capfd.readouterr()
         step, _ = train(model, sgd, token_batches(5, device=device), MODES[mode], device, precision, inductor=True)
         results[mode] = model
+    assert ("CPU tape" if device == "cpu" else "CUDA graphs") in step.explain() and step.stats.replays == 3
     assert "with inductor" in step.explain() and capfd.readouterr().err == ""
     assert_same(results["compile"], results["eager"], 1e-5 if precision == "no" else 2e-4)
     assert_same(results["both"], results["compile"], 0 if device == "cpu" else 2e-4)

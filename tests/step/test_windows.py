@@ -220,3 +220,18 @@ def test_head_that_feeds_only_a_metric_is_untouched(mode):
     for batch in regression_batches(4):
         step(batch)
     assert_same(model.probe, before)
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_an_optimizer_left_out_of_the_step_cannot_be_stepped_by_hand(mode):
+    accelerator, model = accelerator_on(), mlp()
+    optimizers = (torch.optim.SGD(part.parameters(), 0.1) for part in (model[:2], model[2:]))
+    model, ours, other = accelerator.prepare(model, *optimizers)
+    batch = regression_batches(1)[0]
+    accelerator.make_step(mse, model, ours, **mode)(batch)
+    with pytest.raises(ValueError, match=r"SGD.step\(\) would change nothing.*in a list"):
+        other.step()
+    before = model[4].weight.clone()
+    accelerator.backward(mse(model, batch))
+    other.step()
+    assert not torch.equal(model[4].weight, before)
