@@ -1,4 +1,4 @@
-"""The ways to train one workload. Run as a module, it measures one of them and prints the result as JSON."""
+"""The ways to train one workload. Run as a module, it measures one of them for `benchmarks.speed`."""
 
 import functools
 import json
@@ -16,7 +16,9 @@ from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
 
 import accel_ext
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
+from accel_ext.causal_lm.run.hardware import flops_per_token
 
+from . import turns
 from .workloads import WORKLOADS, Workload
 
 RATE, DECAY, CLIP = 1e-4, 0.01, 1.0
@@ -89,7 +91,8 @@ def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bo
 
     class Timed(base):
         def get_train_dataloader(self) -> Any:
-            masks = {"attention_mask": torch.ones(work.rows, work.tokens, dtype=torch.long)} if sft else {}
+            ones = torch.ones(work.rows, work.tokens, dtype=torch.long)
+            masks = {"attention_mask": ones} if sft and not work.packed else {}
             batches: Any = [batch | masks for batch in work.batches()]
             return self.accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
 
@@ -143,34 +146,48 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], None]] = {
 NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
 
 
+class Clock:
+    """Times the updates after warm-up, in turns. It stands still while the other contenders have theirs."""
+
+    def __init__(self, work: Workload) -> None:
+        self._work = work
+        self._updates = 0
+        self._began = time.perf_counter()
+        self.first: dict[str, float] = {}
+        self.spans: list[float] = []  # the warm-up's, then each turn's
+
+    def tick(self, loss: Any, norm: Any) -> None:
+        work = self._work
+        if not self.first:
+            self.first = {"first_loss": float(torch.as_tensor(loss).detach()), "first_norm": float(norm)}
+        self._updates += 1
+        timed = self._updates - work.warm_up
+        if timed >= 0 and timed % work.updates_per_turn == 0:
+            if work.device == "cuda":
+                torch.cuda.synchronize()
+            self.spans.append(time.perf_counter() - self._began)
+            if timed < work.updates:
+                turns.wait_for_turn()
+            self._began = time.perf_counter()
+
+
 def measure(work: Workload, contender: str) -> dict[str, float]:
-    model, on_gpu = work.model(), work.device == "cuda"
-    count = sum(p.numel() for p in model.parameters())
-    result: dict[str, float] = {}
-    times: list[float] = []
-
-    def tick(loss: Any, norm: Any) -> None:
-        if not times:
-            result.update(first_loss=float(torch.as_tensor(loss).detach()), first_norm=float(norm))
-        if on_gpu and len(times) + 1 in (work.warm_up, work.warm_up + work.updates):
-            torch.cuda.synchronize()
-        times.append(time.perf_counter())
-
+    model = work.model()
+    flops = flops_per_token(model, work.tokens)
     torch.manual_seed(2)
-    began = time.perf_counter()
-    CONTENDERS[contender](work, model, tick)
-    peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    speed = work.updates * work.accumulation * work.rows * work.tokens / (times[-1] - times[work.warm_up - 1])
+    clock = Clock(work)
+    CONTENDERS[contender](work, model, clock.tick)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_reserved() if work.device == "cuda" else resident
+    speed = work.updates * work.accumulation * work.rows * work.tokens / sum(clock.spans[1:])
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         ids = work.batches()[0]["input_ids"][:1]
-        result["final_loss"] = model.eval()(input_ids=ids, labels=ids).loss.item()
-    config = model.config
-    flops = (4 if work.lora else 6) * count + 6 * config.num_hidden_layers * config.hidden_size * work.tokens
-    steady = times[work.warm_up - 1] - began
-    return result | {
+        final_loss = model.eval()(input_ids=ids, labels=ids).loss.item()
+    return clock.first | {
+        "final_loss": final_loss,
         "tokens_per_second": speed,
         "peak_bytes": peak,
-        "seconds_to_steady": steady,
+        "seconds_to_steady": clock.spans[0],
         "flops": speed * flops,
     }
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from accel_ext.causal_lm.run.hardware import peak_flops
+
 from . import results
 from .workloads import SHAPES, WORKLOADS
 
 Runs = dict[str, list[dict[str, Any]]]
 DOCS = Path(__file__).parents[1] / "docs"
-PEAK_FLOPS = {"H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense half precision, SXM
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -29,6 +30,16 @@ def _finished(runs: Runs) -> Runs:
 
 def _speed(runs: list[dict[str, Any]]) -> float:
     return median(run["tokens_per_second"] for run in runs)
+
+
+def _gain(runs: list[dict[str, Any]], rivals: list[list[dict[str, Any]]]) -> str:
+    """Against the fastest rival, repeat by repeat, since runs of one repeat met the same machine."""
+    if not any(rivals):
+        return "-"
+    pairs = zip(runs, max(rivals, key=_speed), strict=False)
+    ratios = [ours["tokens_per_second"] / theirs["tokens_per_second"] for ours, theirs in pairs]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return f"{median(ratios):.2f}" + (f" ({spread})" if min(ratios) != max(ratios) else "")
 
 
 def disagreeing(workload: str, runs: Runs) -> list[str]:
@@ -47,9 +58,10 @@ def disagreeing(workload: str, runs: Runs) -> list[str]:
 
 def speed_table(workload: str, runs: Runs, hardware: str) -> str:
     work, finished = WORKLOADS[workload], _finished(runs)
-    baseline = _speed(finished["stock eager"]) if "stock eager" in finished else math.nan
-    peak_flops = next((flops for name, flops in PEAK_FLOPS.items() if name in hardware), None)
-    header = ["contender", "tokens/s", "range", "x stock eager", "peak GiB", "cold start s", "warm start s", "agrees"]
+    peak = peak_flops(hardware)
+    header = ["contender", "tokens/s", "range", "x stock eager", "x best stock compiled", "peak GiB"]
+    header += ["cold start s", "warm start s", "agrees"]
+    compiled = [its for name, its in finished.items() if name.startswith("stock") and name != "stock eager"]
     rows = []
     for name, its in finished.items():
         speeds, starts = ([run[key] for run in its] for key in ("tokens_per_second", "seconds_to_steady"))
@@ -57,18 +69,19 @@ def speed_table(workload: str, runs: Runs, hardware: str) -> str:
             name,
             f"{median(speeds):,.0f}",
             f"{min(speeds):,.0f} to {max(speeds):,.0f}",
-            f"{median(speeds) / baseline:.2f}",
+            _gain(its, [finished.get("stock eager", [])]),
+            _gain(its, compiled),
         ]
         row += [f"{median(run['peak_bytes'] for run in its) / 2**30:.2f}", f"{starts[0]:.1f}"]
         row += [
             f"{median(starts[1:]):.1f}" if starts[1:] else "-",
             "NO" if name in disagreeing(workload, runs) else "yes",
         ]
-        rows.append(row + ([f"{median(run['flops'] for run in its) / peak_flops:.0%}"] if peak_flops else []))
+        rows.append(row + ([f"{median(run['flops'] for run in its) / peak:.0%}"] if peak else []))
     precision = "fp32" if work.precision == "no" else work.precision
     title = f"**{workload}**: {work.rows} x {work.tokens} tokens, {precision}, {len(runs['stock eager'])} runs each"
     failures = [f"\n{name} did not run: {its[0]['error']}" for name, its in runs.items() if name not in finished]
-    return "\n".join([title, "", _table(header + ["utilisation"] * bool(peak_flops), rows), *failures])
+    return "\n".join([title, "", _table(header + ["utilisation"] * bool(peak), rows), *failures])
 
 
 def _chart(speeds: dict[str, Runs], path: Path) -> None:

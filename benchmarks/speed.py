@@ -5,34 +5,28 @@ python -m benchmarks.speed gpt2 --only "stock eager" eager compile capture both 
 """
 
 import argparse
-import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from . import report, results
+from . import report, results, turns
 from .contenders import CONTENDERS, NEED_A_GPU
 from .workloads import WORKLOADS
 
 
-def run_once(workload: str, contender: str, cache: Path, timeout: float) -> dict[str, Any]:
-    cache.mkdir(exist_ok=True)
-    # Inductor keeps its precompiled headers under the temporary folder, and a cold start must not find those either.
-    caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(cache))
-    command = [sys.executable, "-m", "benchmarks.contenders", workload, contender]
-    try:
-        done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True, timeout=timeout)
-    except subprocess.TimeoutExpired:
-        return {"error": "out of time"}
-    if done.returncode:
-        last_line = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-        return {"error": last_line[:160]}
-    return json.loads(done.stdout.splitlines()[-1])
+def run_each_once(workload: str, contenders: list[str], caches: Path, deadline: float) -> dict[str, Any]:
+    """On CPU they take turns, as many at a time as fit. One may need most of a GPU, so there each runs alone."""
+    runners: dict[str, turns.Runner] = {}
+    for name in contenders:
+        if WORKLOADS[workload].device != "cpu" or not turns.has_room_beside(list(runners.values())):
+            turns.finish(list(runners.values()))
+        seconds = min(max(deadline - time.monotonic(), 0.1), 3600)
+        runners[name] = turns.Runner(workload, name, caches / str(list(CONTENDERS).index(name)), seconds)
+    turns.finish(list(runners.values()))
+    return {name: runner.result for name, runner in runners.items()}
 
 
 def compare(workload: str, contenders: list[str], repeats: int, deadline: float) -> dict[str, list[dict[str, Any]]]:
@@ -40,15 +34,11 @@ def compare(workload: str, contenders: list[str], repeats: int, deadline: float)
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as caches:
         for _ in range(repeats):
-            for index, (name, earlier) in enumerate(runs.items()):
-                if earlier and "error" in earlier[0]:
-                    continue
-                run = run_once(
-                    workload, name, Path(caches, str(index)), min(max(deadline - time.monotonic(), 0.1), 3600)
-                )
+            working = [name for name, earlier in runs.items() if not (earlier and "error" in earlier[0])]
+            for name, run in run_each_once(workload, working, Path(caches), deadline).items():
                 print(f"{workload}, {name}: {run.get('error') or round(run['tokens_per_second'])}", file=sys.stderr)
-                if not (earlier and run.get("error") == "out of time"):
-                    earlier.append(run)
+                if not (runs[name] and run.get("error") == "out of time"):
+                    runs[name].append(run)
     return runs
 
 

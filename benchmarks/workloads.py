@@ -46,11 +46,16 @@ class Workload:
     device: str = "cuda"
     lora: bool = False
     accumulation: int = 1
+    packed: bool = False
 
     @property
     def warm_up(self) -> int:
         """Updates before timing. Capture needs three calls, and two updates."""
         return 3 if self.accumulation == 1 else 2
+
+    @property
+    def updates_per_turn(self) -> int:
+        return max(1, self.updates // 30) if self.device == "cpu" else self.updates
 
     def config(self) -> Any:
         return transformers.AutoConfig.for_model(**SHAPES[self.shape], bos_token_id=0, eos_token_id=0, use_cache=False)
@@ -68,20 +73,28 @@ class Workload:
     def batches(self) -> list[dict[str, torch.Tensor]]:
         """Few distinct tokens, so that the loss falls, and a contender that skipped work would end elsewhere."""
         count = (self.warm_up + self.updates) * self.accumulation
-        ids = torch.randint(1, 256, (count, self.rows, self.tokens), generator=torch.Generator().manual_seed(1))
-        return [{"input_ids": x, "labels": x} for x in ids.to(self.device)]
+        generator = torch.Generator().manual_seed(1)
+        ids = torch.randint(1, 256, (count, self.rows, self.tokens), generator=generator)
+        fields = {"input_ids": ids, "labels": ids}
+        if self.packed:  # documents of 256 tokens on average
+            starts, places = torch.rand(ids.shape, generator=generator) < 1 / 256, torch.arange(self.tokens)
+            fields["labels"] = ids.masked_fill(starts, -100)
+            fields["position_ids"] = places - (places * starts).cummax(dim=-1).values
+        fields = {name: values.to(self.device) for name, values in fields.items()}
+        return [{name: values[index] for name, values in fields.items()} for index in range(count)]
 
 
 WORKLOADS = {
-    "small-llama": Workload("small-llama", 4, 64, "no", 200, "cpu"),
-    "distilgpt2": Workload("distilgpt2", 4, 256, "no", 3, "cpu"),
-    "smollm2-cpu": Workload("smollm2", 1, 64, "no", 3, "cpu"),
+    "small-llama": Workload("small-llama", 4, 64, "no", 300, "cpu"),
+    "distilgpt2": Workload("distilgpt2", 4, 256, "no", 5, "cpu"),
+    "smollm2-cpu": Workload("smollm2", 1, 64, "no", 10, "cpu"),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),
     "smollm2-lora-bf16": Workload("smollm2", 1, 512, "bf16", 60, lora=True),
     "smollm2-lora-fp16": Workload("smollm2", 1, 512, "fp16", 60, lora=True),
     "gpt2": Workload("gpt2", 16, 1024, "bf16", 30),
     "qwen-0.5b": Workload("qwen-0.5b", 8, 1024, "bf16", 20),
+    "qwen-0.5b-packed": Workload("qwen-0.5b", 8, 1024, "bf16", 20, packed=True),
     "qwen-0.5b-524k": Workload("qwen-0.5b", 16, 1024, "bf16", 2, accumulation=32),
     "qwen-1.5b-524k": Workload("qwen-1.5b", 8, 1024, "bf16", 2, accumulation=64),
 }

@@ -78,8 +78,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: fl
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     grouped = query.shape[1] != key.shape[1]
-    output: Any = flex_attention(*(x.to(dtype) for x in (query, key, value)), None, mask, scale, grouped)
-    return output
+    return flex_attention(query.to(dtype), key.to(dtype), value.to(dtype), None, mask, scale, grouped)
 
 
 def _disagreement(geometry: _Geometry, backend: str) -> str | None:
@@ -123,7 +122,7 @@ def suits(model: Any, rows: int, tokens: int, device: torch.device) -> bool:
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     geometry = _Geometry(rows, tokens, heads, key_heads, width, torch.get_autocast_dtype(device.type), device)
-    # One shape per step: for a second, the blocks would be compiled with symbolic sizes, which the trial does not cover.
+    # One shape per step: a second would compile the blocks with symbolic sizes, which the trial does not cover.
     if step.compile not in _chosen:
         fault = _disagreement(geometry, str(step.static_backend))
         _chosen[step.compile] = geometry, fault is None

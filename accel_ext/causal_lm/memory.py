@@ -18,7 +18,7 @@ from ..precision import casting
 from ..precision.layout import GIB, LAYOUTS, card_memory
 from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from ..precision.report import format_table
-from ..step.context import StepContext, current_step
+from ..step.context import StepContext, running
 from .chunked import planned_device
 from .loss import causal_lm_loss
 
@@ -148,16 +148,11 @@ def _plan_row(
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         ids = torch.zeros(shape, dtype=torch.long)
-        token = current_step.set(
-            StepContext(None, torch.ones_like, lambda p: p.grad if p.dtype == torch.float32 else None)
-        )
-        try:
-            with LiveBytes() as live:
-                with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
-                    loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
-                loss.backward()
-        finally:
-            current_step.reset(token)
+        step = StepContext(expected_gradient=torch.ones_like, claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None)
+        with running(step), LiveBytes() as live:
+            with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
+                loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
+            loss.backward()
     return PlanRow(layout, checkpointing, state[0], state[1], state[2], state[3], live.peak, live.largest)
 
 

@@ -88,7 +88,8 @@ class HalfCopies:
     def _copy(self, master: Tensor) -> Tensor:
         if master not in self._copy_of:
             half = self._copy_of[master] = nn.Parameter(torch.empty_like(master, dtype=self._dtype))
-            half.register_post_accumulate_grad_hook(functools.partial(_add_gradient, self._window.buffer_of(master)))
+            buffer: Any = self._window.buffer_of(master)
+            half.register_post_accumulate_grad_hook(functools.partial(_add_gradient, buffer))
         return self._copy_of[master]
 
     def get(self, master: Tensor) -> Tensor | None:
