@@ -16,9 +16,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .. import _compat
 from ..step.context import current_step
-from ..step.regions import is_recomputed
 
 BLOCK = 128
+_LISTS = [f"{side}_{part}" for side in ("kv", "full_kv", "q", "full_q") for part in ("num_blocks", "indices")]
 _DEVICES = ("cuda",)  # flex attention has no backward on CPU
 _BACKENDS = ("inductor",)  # any other would hold every score
 
@@ -50,21 +50,23 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return flags.sum(dim=-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).to(torch.int32)
 
 
-def block_mask(first: Tensor) -> BlockMask:
-    """`create_block_mask` would evaluate every pair of tokens. The first and last query of a block are enough."""
-    tokens = first.shape[1]
-    starts = torch.arange(0, tokens, BLOCK, dtype=torch.int32, device=first.device)
-    earliest, latest = first[:, ::BLOCK, None], first[:, BLOCK - 1 :: BLOCK, None]
-    whole = (starts < starts[:, None]) & (starts >= latest)
-    partial = (starts <= starts[:, None]) & (starts + BLOCK > earliest) & ~whole
-
+def _assembled(first: Tensor, *lists: Tensor) -> BlockMask:
     def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first[row, query])
 
-    lists: dict[str, Any] = {}
-    for name, blocks in (("kv", partial), ("full_kv", whole), ("q", partial.mT), ("full_q", whole.mT)):
-        lists[f"{name}_num_blocks"], lists[f"{name}_indices"] = _listed(blocks)
-    return BlockMask(seq_lengths=(tokens, tokens), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible, **lists)
+    fields: dict[str, Any] = dict(zip(_LISTS, lists, strict=True))
+    mask = BlockMask(seq_lengths=(first.shape[1],) * 2, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible, **fields)
+    vars(mask)["tensors"] = first, *lists
+    return mask
+
+
+def block_mask(first: Tensor) -> BlockMask:
+    """`create_block_mask` would evaluate every pair of tokens. The first and last query of a block are enough."""
+    starts = torch.arange(0, first.shape[1], BLOCK, dtype=torch.int32, device=first.device)
+    earliest, latest = first[:, ::BLOCK, None], first[:, BLOCK - 1 :: BLOCK, None]
+    whole = (starts < starts[:, None]) & (starts >= latest)
+    partial = (starts <= starts[:, None]) & (starts + BLOCK > earliest) & ~whole
+    return _assembled(first, *(x for blocks in (partial, whole, partial.mT, whole.mT) for x in _listed(blocks)))
 
 
 def dense_mask(mask: BlockMask) -> Tensor:
@@ -73,12 +75,19 @@ def dense_mask(mask: BlockMask) -> Tensor:
     return mask.mask_mod(row[:, None, None, None], row[:1], token[:, None], token)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
+# Dynamo must not look inside: in torch 2.13 and 2.14 it loses attribute writes that follow a call of flex attention.
+@torch.compiler.allow_in_graph
+def _flex(query: Tensor, key: Tensor, value: Tensor, scale: float | None, *mask: Tensor) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "flex_attention called without")  # it is compiled, one stage later
+        return flex_attention(query, key, value, None, _assembled(*mask), scale, query.shape[1] != key.shape[1])
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None) -> Tensor:
     """All are `[batch, heads, tokens, width]`. RoPE may have left queries and keys in fp32."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    grouped = query.shape[1] != key.shape[1]
-    return flex_attention(query.to(dtype), key.to(dtype), value.to(dtype), None, mask, scale, grouped)
+    return _flex(query.to(dtype), key.to(dtype), value.to(dtype), scale, *mask.tensors)
 
 
 def _disagreement(geometry: _Geometry, backend: str) -> str | None:
@@ -115,8 +124,6 @@ def suits(model: Any, rows: int, tokens: int, device: torch.device) -> bool:
         return False
     has_dropout = model.training and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     if has_dropout or not _compat.takes_block_masks(model) or getattr(config, "attention_chunk_size", None):
-        return False
-    if any(map(is_recomputed, model.modules())):  # in a checkpoint, Dynamo drops the Python side effects after flex
         return False
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads

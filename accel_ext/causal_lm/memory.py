@@ -148,7 +148,9 @@ def _plan_row(
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         ids = torch.zeros(shape, dtype=torch.long)
-        step = StepContext(expected_gradient=torch.ones_like, claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None)
+        step = StepContext(
+            expected_gradient=torch.ones_like, claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None
+        )
         with running(step), LiveBytes() as live:
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss

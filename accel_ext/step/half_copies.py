@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..precision import bridges
-from .regions import is_recomputed
 from .window import Window
 
 # Their `forward` hands each parameter to one operator that autocast runs in half, and does nothing else with it.
@@ -34,7 +33,7 @@ _KNOWN_CODE = (
 
 def _can_use_copies(module: nn.Module) -> bool:
     # Backward needs autocast's own copies anyway, unless it recomputes them. Then ours would cost memory.
-    return type(module).__module__.startswith(_KNOWN_CODE) and not is_recomputed(module)
+    return type(module).__module__.startswith(_KNOWN_CODE) and not getattr(module, "gradient_checkpointing", False)
 
 
 def _on_copies(call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:

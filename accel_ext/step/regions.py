@@ -18,11 +18,6 @@ def has_repeated_blocks(module: nn.Module) -> bool:
     return any(map(_repeated_blocks, module.modules()))
 
 
-def is_recomputed(module: nn.Module) -> bool:
-    """Under the activation checkpointing of transformers, or of FSDP2."""
-    return bool(vars(module).get("gradient_checkpointing")) or type(module).__name__ == "CheckpointWrapper"
-
-
 def regions_of(module: nn.Module) -> list[nn.Module]:
     """Each repeated block, and each part beside them that has weights and is more than one kernel already."""
     blocks = _repeated_blocks(module)

@@ -7,6 +7,7 @@ through torch's reference implementation. Only the CUDA tests run the kernels th
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import flex_attention as flex
 
 from accel_ext.causal_lm import block_attention, causal_lm_loss, enable_activation_checkpointing
@@ -51,7 +52,8 @@ def test_inductors_forward_kernel_equals_a_dense_mask(device):
     mask = block_mask(first_keys(documents.to(device), 200))
     pairs = visible_pairs(documents, 200)[:, None].to(device)
     expected = F.scaled_dot_product_attention(query, key, value, pairs, scale=0.3, enable_gqa=True)
-    output = torch.compile(attend, dynamic=False)(query, key, value, mask, 0.3)
+    output, code = run_and_get_code(torch.compile(attend, dynamic=False), query, key, value, mask, 0.3)
+    assert "flex_attention" in code[0] and "bmm(" not in code[0]
     torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -95,16 +97,16 @@ def train_beside_a_plain_loop(family, overrides, batches, device, mode="compile"
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "mode"),
+    ("family", "overrides", "mode", "checkpointing"),
     [
-        ("llama", {}, "both"),
-        ("qwen2", {}, "compile"),
-        ("gemma3_text", {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}, "both"),
+        ("llama", {}, "both", False),
+        ("qwen2", {}, "compile", True),
+        ("gemma3_text", {"sliding_window": 50, "layer_types": ["sliding_attention", "full_attention"]}, "both", False),
     ],
 )
-def test_packed_step_equals_a_plain_loop(family, overrides, mode, device, block_masks):
+def test_packed_step_equals_a_plain_loop(family, overrides, mode, checkpointing, device, block_masks):
     mode = mode if device == "cuda" else "compile"  # the tape cannot record the reference implementation
-    step = train_beside_a_plain_loop(family, overrides, packed_batches(4, device), device, mode)
+    step = train_beside_a_plain_loop(family, overrides, packed_batches(4, device), device, mode, checkpointing)
     assert len(block_masks) > 3 and "Graph break" not in step.explain()
     assert family == "gemma3_text" or "Recompile" not in step.explain()
 
@@ -114,9 +116,8 @@ def test_sliding_window_without_packing(device, block_masks):
     assert len(block_masks) == 3  # the trial's, and one for each batch
 
 
-def test_dropout_checkpointing_and_other_shapes_keep_the_dense_mask(device, block_masks):
+def test_dropout_and_other_shapes_keep_the_dense_mask(device, block_masks):
     train_beside_a_plain_loop("llama", {"attention_dropout": 0.1}, packed_batches(1, device), device)
-    train_beside_a_plain_loop("llama", {}, packed_batches(1, device), device, checkpointing=True)
     assert not block_masks
     batches = [packed_batches(1, device, tokens)[0] for tokens in (2 * BLOCK, 3 * BLOCK, 200, 2 * BLOCK)]
     train_beside_a_plain_loop("llama", {}, batches, device)
