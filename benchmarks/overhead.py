@@ -18,7 +18,7 @@ from accel_ext import Accelerator
 from . import results
 
 
-def microseconds(tensors: int, groups: int) -> float:
+def microseconds(tensors: int, groups: int) -> dict[str, int]:
     """Each graph runs once and its result is reused, so that only our Python is left. The rates change every step."""
     AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = Accelerator()
@@ -29,21 +29,30 @@ def microseconds(tensors: int, groups: int) -> float:
     batch = {"x": torch.ones(2, 4, device=accelerator.device)}
     step(batch)
     backend = step._graphs.backend
-    record = backend.record
+    record, launches = backend.record, []
 
     def record_without_replay(function: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
         replay, result = record(function)
-        return lambda keep=replay: result, result
+
+        def launch(keep: Any = replay) -> Any:
+            launches.append(time.perf_counter())
+            return result
+
+        return launch, result
 
     backend.record = record_without_replay
-    times = []
-    for index in range(1000):
+    for _ in range(3):
+        step(batch)
+    totals, waits = [], []
+    for index in range(30_000):
         for group in optimizer.param_groups:
             group["lr"] = 1 / (1000 + index)
+        launches.clear()
         began = time.perf_counter()
         step(batch)
-        times.append(time.perf_counter() - began)
-    return median(times) * 1e6
+        totals.append(time.perf_counter() - began)
+        waits.append(launches[0] - began)
+    return {"microseconds per step": round(median(totals) * 1e6), "before the first launch": round(median(waits) * 1e6)}
 
 
 def main() -> None:
@@ -51,7 +60,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     output, device = parser.parse_args().output, "cuda" if torch.cuda.is_available() else "cpu"
     for tensors, groups in ((4, 4), (400, 4), (400, 400)):
-        values = {"microseconds per step": round(microseconds(tensors, groups))}
+        values = microseconds(tensors, groups)
         results.record(output, device, "overhead", f"{tensors} tensors in {groups} groups", values)
         print(tensors, groups, values)
 

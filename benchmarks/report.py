@@ -108,7 +108,7 @@ def main() -> None:
                 f"### {content['hardware']}\n\n{versions}.\n\n![Speeds]({path.stem}.png)"
             )
             blocks["speed"] += [speed_table(name, runs, content["hardware"]) for name, runs in speeds.items()]
-        for section in ("memory", "quality", "overhead", "recipe"):
+        for section in ("memory", "quality", "overhead", "recipe", "bound"):
             if rows := content.get(section):
                 header = ["on " + content["hardware"], *next(iter(rows.values()))]
                 blocks.setdefault(section, []).append(

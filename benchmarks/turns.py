@@ -25,7 +25,7 @@ class Runner:
 
     def __init__(self, workload: str, contender: str, cache: Path, seconds: float) -> None:
         cache.mkdir(exist_ok=True)
-        # Inductor keeps its precompiled headers under the temporary folder, and a cold start must not find those either.
+        # Inductor keeps precompiled headers in the temporary folder, and a cold start must not find those either.
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"), str(cache))
         self.result: dict[str, Any] | None = None
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
