@@ -20,8 +20,8 @@ __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"
 
 
 def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
-    """Numbers that change with every write. Dynamo's guards rest on them."""
-    return list(map(torch._C._dynamo.guards.dict_version, dicts))
+    """Numbers of which one changes with every write. From Python 3.12 on, Dynamo's own versions miss `clear()`."""
+    return [*map(torch._C._dynamo.guards.dict_version, dicts), sum(map(len, dicts))]
 
 
 # Tensors and operators
@@ -156,7 +156,14 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+    """Its own, or ones for every module."""
+    shared = nn.modules.module
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_forward_hooks
+    )
 
 
 def hooks_ever_registered() -> int:
@@ -256,6 +263,12 @@ def dynamo_error() -> type[Exception]:
 def is_dynamo_signal(error: Exception) -> bool:
     """Dynamo steers itself by exceptions, which a backend must let through."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
+
+
+def fix_sizes(*tensors: Tensor) -> None:
+    """In compiled code: specialise the graph to these tensors' sizes, whatever sizes it has met before."""
+    for tensor in tensors:
+        torch._dynamo.mark_static(tensor)
 
 
 def mark_rows_dynamic(*tensors: Tensor) -> None:

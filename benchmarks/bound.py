@@ -19,7 +19,8 @@ KINDS = {"matrix products": ("aten::mm", "aten::addmm", "aten::bmm"), "attention
 
 
 def shares(work: Workload) -> dict[str, str]:
-    profiler, times = torch.profiler.profile(), []
+    profiler = torch.profiler.profile()
+    times: list[float] = []
 
     def tick(*_: Any) -> None:
         if len(times) + 1 == work.warm_up:

@@ -14,13 +14,13 @@ from tests.support import mlp, tiny_lm
 
 
 def test_dict_versions_change_with_each_write():
-    tables = [{"a": 1}, {"a": 1}]
-    before = _compat.dict_versions(tables)
-    assert _compat.dict_versions(tables) == before
-    for write in (lambda: tables[0].update(a=2), tables[0].clear, lambda: tables[0].update(a=1)):
-        write()
-        before, earlier = _compat.dict_versions(tables), before
-        assert before[0] != earlier[0] and before[1] == earlier[1]
+    table = {"a": 1}
+    writes = [("update", {"a": 2}), ("clear",), ("update", {"a": 1, "b": 2}), ("pop", "a"), ("setdefault", "c", 3)]
+    for method, *arguments in [*writes, ("__setitem__", "b", 4), ("popitem",), ("__delitem__", "b")]:
+        before = _compat.dict_versions([table])
+        assert _compat.dict_versions([table]) == before
+        getattr(table, method)(*arguments)
+        assert _compat.dict_versions([table]) != before
 
 
 def test_tensor_internals():

@@ -87,6 +87,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | 
     """All are `[batch, heads, tokens, width]`. RoPE may have left queries and keys in fp32."""
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    _compat.fix_sizes(query, key, value)  # the trial does not cover symbolic sizes
     return _flex(query.to(dtype), key.to(dtype), value.to(dtype), scale, *mask.tensors)
 
 
@@ -129,7 +130,7 @@ def suits(model: Any, rows: int, tokens: int, device: torch.device) -> bool:
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     geometry = _Geometry(rows, tokens, heads, key_heads, width, torch.get_autocast_dtype(device.type), device)
-    # One shape per step: a second would compile the blocks with symbolic sizes, which the trial does not cover.
+    # One shape per step, since each costs a trial and another compile of the blocks.
     if step.compile not in _chosen:
         fault = _disagreement(geometry, str(step.static_backend))
         _chosen[step.compile] = geometry, fault is None

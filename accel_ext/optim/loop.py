@@ -250,13 +250,15 @@ class StockLoop:
             self._tracer = NonFiniteTracer(_compat.prepared(self._accelerator, "models"))
 
     def _refuse_dropped(self, optimizer: PreparedOptimizer) -> None:
-        if not self.dropped or id(optimizer) in self._verified or _gradients(optimizer):
+        if not self.dropped or _gradients(optimizer) or self.dropped.isdisjoint(parameters_of([optimizer])):
             return
-        if not self.dropped.isdisjoint(parameters_of([optimizer])):
-            raise ValueError(
-                f"{type(optimizer.optimizer).__name__}.step() would change nothing: a step from make_step keeps "
-                "gradients only for its own optimizers. Pass this one to make_step too, in a list."
-            )
+        message = (
+            f"{type(optimizer.optimizer).__name__}.step() would change nothing: a step from make_step keeps "
+            "gradients only for its own optimizers. Pass this one to make_step too, in a list."
+        )
+        if id(optimizer) not in self._verified:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)  # it has had a backward pass of its own, which a GAN's loop may skip
 
     def _verify(self, optimizer: PreparedOptimizer) -> None:
         """At an optimizer's first real update, check that it is attached to the model being trained."""

@@ -159,10 +159,14 @@ def is_kept_in_fp32(module: nn.Module) -> bool:
     return _in_fp32 in getattr(module.forward, "bridges", ())
 
 
-def follows_autocast(module: nn.Module) -> bool:
-    """Whether, under autocast, `forward` is the class's own."""
-    forward = vars(module).get("forward")
-    return forward is None or getattr(forward, "__func__", None) is _wrapped(_promoting, type(module).forward)
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether `forward` is that of the module's class, with nothing but bridges around it."""
+    if "forward" not in vars(module):
+        return True
+    function = type(module).forward
+    for wrapper in getattr(module.forward, "bridges", ()):
+        function = _wrapped(wrapper, function)
+    return getattr(module.forward, "__func__", None) is function
 
 
 def wrapped_forward(module: Any, wrapper: Wrapper) -> Wrapper:

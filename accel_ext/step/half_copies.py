@@ -79,7 +79,7 @@ class HalfCopies:
         masters = dict(module.named_parameters(recurse=False))
         return (
             masters.keys() in ({"weight"}, {"weight", "bias"})
-            and bridges.follows_autocast(module)
+            and not bridges.is_kept_in_fp32(module)
             and all(p.requires_grad and p.dtype == torch.float32 and p.numel() for p in masters.values())
             and all(self._window.buffer_of(p) is not None for p in masters.values())
         )
@@ -95,10 +95,14 @@ class HalfCopies:
         return self._copy_of.get(master) if self._in_use else None
 
     def swaps(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        """What makes the layers run on their copies. A hook may write to a master, or want its gradient."""
-        self._in_use = bool(self._twins) and not any(map(_compat.has_forward_hooks, self._modules))
+        """What makes the layers run on their copies. Your code may write to a master, or want its gradient."""
+        self._in_use = (
+            bool(self._twins)
+            and not any(map(_compat.has_forward_hooks, self._modules))
+            and all(map(bridges.has_own_forward, self._modules[1:]))  # Accelerate wraps the first, the model
+        )
         for module, twin, masters in self._twins if self._in_use else ():
-            if bridges.follows_autocast(module) and not any(map(_compat.has_gradient_hooks, masters)):
+            if not any(map(_compat.has_gradient_hooks, masters)):
                 yield module, "_accel_ext_twin", twin
                 yield module, "forward", bridges.wrapped_forward(module, _on_copies)
 

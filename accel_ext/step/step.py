@@ -51,7 +51,7 @@ class Step:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
         self._accelerator = accelerator
-        self._precision = precision
+        self._precision, self._loop = precision, loop
         self._model, self._ddp = arguments.unwrap(model)
         self._optimizers = arguments.prepared_optimizers(accelerator, optimizer)
         self.schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
@@ -108,7 +108,7 @@ class Step:
     def _step(self, batch: Any, last: bool) -> StepOutput:
         state, window = self._accelerator.gradient_state, self._window
         self._follow_changes()
-        window.open(state.num_steps)
+        window.open(state.num_steps, (optimizer.engine for optimizer in self._loop.optimizers))
         closes = (
             last
             or window.calls + 1 >= state.num_steps

@@ -1,6 +1,6 @@
 """One accumulation window: how much each micro-batch counts, and which parameters have a gradient so far."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -31,12 +31,15 @@ class Window:
         if scaler is not None:
             _compat.scaler_tensors(scaler, device)
 
-    def open(self, accumulation: int) -> None:
+    def _shares_weights_with(self, other: Engine) -> bool:
+        return not set(other.parameters).isdisjoint(p for engine in self.engines for p in engine.parameters)
+
+    def open(self, accumulation: int, all_engines: Iterable[Engine]) -> None:
         """Before each micro-batch."""
-        for engine in self.engines:
-            if engine.window_owner not in (None, self):
+        for engine in all_engines:
+            if engine.window_owner not in (None, self) and self._shares_weights_with(engine):
                 raise RuntimeError(
-                    "Another step is in the middle of an accumulation window on the same optimizer, so gradients "
+                    "Another step is in the middle of an accumulation window on the same weights, so gradients "
                     "would mix. Finish its window first, or use one step whose loss function tells the batches apart."
                 )
         if self.calls == 0:

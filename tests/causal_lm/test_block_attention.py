@@ -124,6 +124,20 @@ def test_dropout_and_other_shapes_keep_the_dense_mask(device, block_masks):
     assert [mask.shape[-1] for mask in block_masks] == [2 * BLOCK] * 3
 
 
+def test_the_kernel_gets_fixed_sizes_after_other_shapes():
+    sizes = []
+
+    def backend(graph, _):
+        calls = [node for node in graph.graph.nodes if node.target is block_attention._flex]
+        sizes.extend(size for call in calls for size in call.meta["example_value"].shape)
+        return graph.forward
+
+    compiled = torch.compile(lambda x, mask: x * 2 if mask is None else attend(x, x, x, mask, None), backend=backend)
+    compiled(torch.ones(3, 2, 200, 16), None)
+    compiled(torch.ones(2, 2, 2 * BLOCK, 16), block_mask(first_keys(random_documents(0, 2 * BLOCK), None)))
+    assert len(sizes) == 4 and all(type(size) is int or size.node.expr.is_number for size in sizes)
+
+
 def test_a_kernel_that_fails_its_trial_is_not_used(device, block_masks, monkeypatch):
     monkeypatch.setattr(block_attention, "attend", lambda *arguments: attend(*arguments) * 1.1)
     with pytest.warns(UserWarning, match="dense mask.*differs"):

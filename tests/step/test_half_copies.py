@@ -100,6 +100,21 @@ def prune_in_a_hook(model):
     model.model.layers[0].mlp.register_forward_pre_hook(hook)
 
 
+def prune_in_a_replaced_forward(model):
+    mlp = model.model.layers[0].mlp
+
+    def forward(hidden):
+        mlp.up_proj.weight.data[::2] = 0
+        return type(mlp).forward(mlp, hidden)
+
+    mlp.forward = forward
+
+
+def test_a_hook_on_every_module_turns_the_copies_off():
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
+        assert casts_in_one_update(tiny_lm(), 3, last_matrix) >= 3
+
+
 EDITS = {  # the edit, and the call before which it is made; windows are three calls long
     "in mid-window": (halve, 7),
     "loaded in mid-window": (lambda model: model.load_state_dict(tiny_lm(seed=1).state_dict()), 7),
@@ -138,3 +153,15 @@ def test_a_write_through_data_in_mid_window_is_reported_and_then_followed(mode):
     before = step(batch).loss
     halve_through_data(model)
     assert step(batch).loss != before
+
+
+def test_a_replaced_forward_turns_the_copies_off(with_and_without):
+    def train():
+        model = tiny_lm()
+        prune_in_a_replaced_forward(model)
+        step = make_step(model, 1)
+        for batch in token_batches(3):
+            step(batch)
+        return model
+
+    assert_same(*with_and_without(train))

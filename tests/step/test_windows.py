@@ -235,3 +235,24 @@ def test_an_optimizer_left_out_of_the_step_cannot_be_stepped_by_hand(mode):
     accelerator.backward(mse(model, batch))
     other.step()
     assert not torch.equal(model[4].weight, before)
+    other.zero_grad()
+    with pytest.warns(UserWarning, match="would change nothing"):
+        other.step()
+
+
+def test_a_step_cannot_interrupt_the_window_of_another_optimizer_on_the_same_weights():
+    def norm(interrupted):
+        accelerator, model = accelerator_on(gradient_accumulation_steps=2), mlp()
+        optimizers = torch.optim.SGD(model.parameters(), 0.1), torch.optim.SGD(model[4].parameters(), 0.1)
+        model, *optimizers = accelerator.prepare(model, *optimizers)
+        first, second = (accelerator.make_step(mse, model, optimizer) for optimizer in optimizers)
+        batches = regression_batches(2)
+        first(batches[0])
+        if interrupted:
+            with pytest.raises(RuntimeError, match="window on the same weights"):
+                second(batches[0], last=True)
+        result = first(batches[1]).grad_norm
+        assert second(batches[0], last=True).updated
+        return result
+
+    assert norm(interrupted=True) == norm(interrupted=False)
