@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from .ahead import read_ahead
 from .packing import Row
 from .splits import Splits
 from .tokenizing import token_ids
@@ -82,6 +84,13 @@ class Loader:
 
     def updates(self, start: Position) -> Generator[Update, None, None]:
         """Yield updates from `start` on, epoch after epoch, without end."""
+        prepared = self._host_updates(start)
+        # While the host waits for a GPU it has time to spare. On CPU a thread would take that time from the step.
+        with closing(read_ahead(prepared) if self._on_gpu else prepared) as updates:
+            for update in updates:
+                yield replace(update, batches=list(map(self._to_device, update.batches)))
+
+    def _host_updates(self, start: Position) -> Generator[Update, None, None]:
         done = start.rows
         for epoch in itertools.count(start.epoch):
             groups = _groups(self.data.epoch(self.seed, epoch, skip=done), self.rows_per_update)
@@ -89,7 +98,7 @@ class Loader:
                 done += len(rows)
                 batches = list(self._batches(iter(rows)))
                 yield Update(
-                    batches=[self._to_device(batch) for batch in batches],
+                    batches=list(map(self._pinned, batches)),
                     labels=[int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches],
                     tokens=sum(len(stretch) for row in rows for stretch in row),
                     position=Position(epoch, done) if following else Position(epoch + 1, 0),
@@ -98,7 +107,7 @@ class Loader:
 
     def held_out(self) -> Iterator[Batch]:
         """Yield the held-out rows. Every process gets the same number of batches."""
-        return map(self._to_device, self._batches(self.data.held_out()))
+        return map(self._to_device, map(self._pinned, self._batches(self.data.held_out())))
 
     def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
         data = self.data
@@ -107,10 +116,18 @@ class Loader:
                 shared[self.rank :: self.processes], self.batch_size, data.block_size, data.pad_id, data.packed
             )
 
+    @property
+    def _on_gpu(self) -> bool:
+        return self.device is not None and self.device.type == "cuda"
+
+    def _pinned(self, batch: Batch) -> Batch:
+        if not self._on_gpu:
+            return batch
+        with torch.cuda.device(self.device):  # a new thread starts on the first GPU
+            return {name: tensor.pin_memory() for name, tensor in batch.items()}
+
     def _to_device(self, batch: Batch) -> Batch:
-        if self.device is not None and self.device.type == "cuda":
-            return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in batch.items()}
-        return {name: tensor.to(self.device) for name, tensor in batch.items()}
+        return {name: tensor.to(self.device, non_blocking=self._on_gpu) for name, tensor in batch.items()}
 
 
 def _groups(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from .ahead import read_ahead
 from .cache import Tokenized, default_cache_dir, tokenize_once
 from .corpus import Corpus
 from .errors import DataError
 from .packing import Row, Rows
 from .sources import Source
-from .streaming import read_ahead, windows
+from .streaming import windows
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
 

@@ -1,12 +1,10 @@
 """Tokenise while training, a window at a time, with nothing on disk."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from .corpus import Corpus
-from .packing import Rows
 from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
@@ -33,12 +31,3 @@ def windows(source: Source, encoder: Encoder, tally: Tally) -> Iterator[Corpus]:
 def _joined(parts: list[np.ndarray], chat: bool) -> Corpus:
     bounds = np.cumsum([0, *map(len, parts)])
     return Corpus(np.concatenate(parts), bounds if chat else bounds[[0, -1]], chat)
-
-
-def read_ahead(items: Iterator[Rows]) -> Iterator[Rows]:
-    """Make the next window on a thread while this one is trained on."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        coming = pool.submit(next, items, None)
-        while (rows := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield rows

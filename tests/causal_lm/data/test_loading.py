@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -149,3 +150,20 @@ def test_a_stream_writes_nothing_and_reads_only_what_it_needs(split, tmp_path, s
     assert not (tmp_path / "cache").exists()
     with pytest.raises(DataError, match="line 241"):
         list(first_epoch(loader))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_updates_made_ahead_on_a_thread_are_the_same(stream, split, small_windows, monkeypatch, device):
+    expected = list(itertools.islice(Loader(split(ROWS, streaming=stream), 5, 2).updates(Position()), 12))
+    if device == "cpu":  # only a GPU gets the thread, and only a GPU can pin
+        monkeypatch.setattr(Loader, "_on_gpu", True)
+        monkeypatch.setattr(Loader, "_pinned", lambda _, batch: batch)
+    threads = threading.active_count()
+    updates = Loader(split(ROWS, streaming=stream), 5, 2, device=torch.device(device)).updates(Position())
+    for theirs in expected:
+        ours = next(updates)
+        assert (ours.labels, ours.tokens, ours.position) == (theirs.labels, theirs.tokens, theirs.position)
+        assert ours.batches[0]["input_ids"].device.type == device and threading.active_count() > threads
+        torch.testing.assert_close(ours.batches, theirs.batches, check_device=False)
+    updates.close()
+    assert threading.active_count() <= threads
