@@ -15,3 +15,8 @@ class DivergenceError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint cannot be written, or cannot be loaded whole. Stock Accelerate raises `ValueError` here too."""
+
+
+def in_one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from .. import _compat
+from ..errors import in_one_line
 from ..step.context import current_step
 
 BLOCK = 128
@@ -110,7 +111,7 @@ def _disagreement(geometry: _Geometry, backend: str) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a head too wide for the card's shared memory, for one
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return in_one_line(error)
     pairs = zip(results, [expected, *torch.autograd.grad(expected, inputs, upstream)], strict=True)
     close = all((ours - theirs).float().norm() <= 0.02 * theirs.float().norm() for ours, theirs in pairs)
     return None if close else "its result differs from a dense mask's"

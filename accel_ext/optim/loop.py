@@ -173,7 +173,7 @@ class StockLoop:
             if closure is not None:
                 raise PrecisionError('Compact masters do not take a closure. Pass master_weights="fp32".')
             overflow = self._step_compact(optimizer)
-        elif all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+        elif not _gradients(optimizer):
             overflow = torch.zeros_like(self._scale())  # a no-op, as in fp32; the scaler would raise
         else:
             scaler.step(optimizer.optimizer, *([] if closure is None else [closure]))

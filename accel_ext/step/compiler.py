@@ -13,7 +13,7 @@ from torch import nn
 
 from .. import _compat
 from ..capture import location
-from ..errors import CaptureError
+from ..errors import CaptureError, in_one_line
 from .modes import resolve_modes
 from .regions import has_repeated_blocks, regions_of
 from .types import StepStats
@@ -88,8 +88,7 @@ class Compiler:
         return graph.forward
 
     def _note_failure(self, error: Exception) -> None:
-        cause = getattr(error, "inner_exception", error)
-        self.failure = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+        self.failure = in_one_line(getattr(error, "inner_exception", error))
 
     def _note_recompile(self, where: str, failure: Any) -> None:
         self.recompiles.append((where, str(failure.reason).strip().partition("\n")[0].partition("  #")[0]))
