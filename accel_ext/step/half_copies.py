@@ -81,6 +81,7 @@ class HalfCopies:
             masters.keys() in ({"weight"}, {"weight", "bias"})
             and not bridges.is_kept_in_fp32(module)
             and all(p.requires_grad and p.dtype == torch.float32 and p.numel() for p in masters.values())
+            and all(p.device == self._window.total.device for p in masters.values())  # the sample is one tensor
             and all(self._window.buffer_of(p) is not None for p in masters.values())
         )
 

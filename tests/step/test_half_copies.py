@@ -1,5 +1,7 @@
 """Linear layers run on half copies that are made once per update, with the results of autocast's own casts."""
 
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
@@ -165,3 +167,12 @@ def test_a_replaced_forward_turns_the_copies_off(with_and_without):
         return model
 
     assert_same(*with_and_without(train))
+
+
+def test_a_layer_on_another_device_is_left_to_autocast():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
+    window = SimpleNamespace(total=torch.zeros(()), buffer_of=torch.zeros_like, accumulates=True, calls=0)
+    copies = half_copies.HalfCopies(window, torch.bfloat16)
+    copies.survey(list(model.modules()))
+    copies.before_micro_batch()
+    assert {module for module, _, _ in copies.swaps()} == {model[0]} and not copies.went_stale()
