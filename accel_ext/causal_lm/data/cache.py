@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from dataclasses import asdict, dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 from tqdm.auto import tqdm
 
 from .corpus import Corpus, TokenFile
@@ -29,9 +31,8 @@ class Tokenized:
 
 
 def default_cache_dir() -> Path:
-    import datasets
-
-    return Path(datasets.config.HF_DATASETS_CACHE) / "accel_ext"
+    """Inside the cache of `datasets`, which local files do not need to have installed."""
+    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")) / "accel_ext"
 
 
 def tokenize_once(source: Source, encoder: Encoder, cache_dir: Path, not_before: float = 0.0) -> Tokenized:

@@ -90,7 +90,9 @@ class Options:
     freeze: tuple[str, ...] = _option((), str, "module or parameter names to freeze; * is a wildcard", fixed=True)
 
     # Precision, memory and speed
-    mixed_precision: str | None = _option(None, one_of("no", "fp16", "bf16"), "overrides the launch profile's")
+    mixed_precision: str | None = _option(
+        None, one_of("no", "fp16", "bf16"), "default: the launch profile's, or else the best for the device"
+    )
     master_weights: str = _option("auto", one_of("auto", "fp32", "compact"), "layout of the fp32 master weights")
     gradient_checkpointing: bool = _option(False, truth, "recompute activations to save memory")
     compile: str = _option("auto", _SWITCH, "compile the step; auto follows the launch profile")
