@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -85,6 +84,38 @@ def unobserved() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+# The CUDA allocator
+
+
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextlib.contextmanager
+def allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
+    """Take new tensors from the pool of a graph that is still alive. Only this thread does, so backward runs on it."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def stop_allocating_in(pool: Any, device: torch.device) -> None:
+    """After a failed capture, torch 2.11 goes on treating the pool as in capture, and never frees it."""
+    with contextlib.suppress(RuntimeError):  # raised by the first call if torch has ended the capture itself
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def live_blocks(pool: Any) -> set[int]:
+    """The addresses of the tensors that are alive in a graph's pool."""
+    segments = (segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == pool)
+    return {block["address"] for s in segments for block in s["blocks"] if block["state"] == "active_allocated"}
 
 
 # GradScaler
@@ -233,10 +264,11 @@ def compile_graph(graph: Any, inputs: Any, backend: str, mode: str | None, optio
     from torch._inductor.compile_fx import compile_fx
 
     # fallback_random draws the dropout masks that eager would. Inductor's own CUDA graphs must not nest in ours.
-    patches = {"fallback_random": True, **list_mode_options(mode or "default"), **options, "triton.cudagraphs": False}
+    # Mix-order reduction can leave part of a norm's weight gradient unwritten (pytorch/pytorch#193061).
+    defaults = {"fallback_random": True, "triton.mix_order_reduction": False}
+    patches = {**defaults, **list_mode_options(mode or "default"), **options, "triton.cudagraphs": False}
     # A backward compiled on first use would fail too late to fall back.
-    with functorch_config.patch(force_non_lazy_backward_lowering=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # fp16 compact masters have bf16 moments
+    with functorch_config.patch(force_non_lazy_backward_lowering=True):
         return compile_fx(graph, inputs, config_patches=patches)
 
 
@@ -313,6 +345,15 @@ def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:
     if dtype == torch.float16 or hasattr(module, "_internal_dict"):  # diffusers asks it of bf16 as well
         names += getattr(module, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def experts_implementation(module: nn.Module) -> str | None:
+    return getattr(getattr(module, "config", None), "_experts_implementation", None)
+
+
+def is_recomputed(module: nn.Module) -> bool:
+    """Whether activation checkpointing, transformers' or FSDP2's, runs this module again in backward."""
+    return bool(getattr(module, "gradient_checkpointing", False)) or "_checkpoint_wrapped_module" in module._modules
 
 
 def takes_block_masks(model: Any) -> bool:

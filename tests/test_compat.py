@@ -1,5 +1,7 @@
 """Each private API that `_compat` leans on still does what we need of it."""
 
+import importlib
+import inspect
 import subprocess
 import sys
 
@@ -150,3 +152,19 @@ def test_transformers_internals():
 def test_import_needs_only_torch_and_accelerate():
     blocked = "import sys; sys.modules.update(dict.fromkeys(['transformers', 'datasets', 'peft']))"
     subprocess.run([sys.executable, "-c", f"{blocked}; import accel_ext"], check=True)
+
+
+def test_the_allocator_calls_that_torchs_own_graph_trees_make():
+    """A CPU build has no such functions to call, but it has the Python that calls them."""
+    source = inspect.getsource(importlib.import_module("torch._inductor.cudagraph_trees"))
+    calls = ("clearCublasWorkspaces", "beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool")
+    assert all(f"torch._C._cuda_{call}(" in source for call in calls)
+    assert all(f'"{key}"' in source for key in ("segment_pool_id", "active_allocated"))
+
+
+def test_mix_order_reduction_is_off_unless_asked_for(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, config_patches: config_patches)
+    key = "triton.mix_order_reduction"
+    assert _compat.compile_graph(None, [], "inductor", None, {})[key] is False
+    assert _compat.compile_graph(None, [], "inductor", None, {key: True})[key] is True
+    assert key in torch._inductor.list_options()

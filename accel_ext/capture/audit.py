@@ -55,6 +55,13 @@ def _masks(indices: Any) -> int:
     return sum(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
+def _loops_on_the_host(rows: Tensor) -> bool:
+    """torch has a kernel for a grouped product only in bf16, on compute capability 9 and 10."""
+    return rows.is_cuda and (
+        rows.dtype != torch.bfloat16 or torch.cuda.get_device_capability(rows.device)[0] not in (9, 10)
+    )
+
+
 def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
     packet = func.overloadpacket
     if torch.Tag.data_dependent_output in func.tags or packet is aten._linalg_check_errors:
@@ -67,6 +74,8 @@ def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
             if _masks(args[1]) and not fills
             else None
         )
+    if packet.__name__ in ("_grouped_mm", "grouped_mm_fallback") and _loops_on_the_host(args[0]):
+        return "the experts' product reads its group sizes from the device", "train in bf16 on an H100 or later"
     if torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
         return f"{packet.__name__} reads the size of its result from the device", _MASK_INSTEAD
     return None

@@ -11,10 +11,18 @@ class Backend:
 
     description = "static buffers with no tape: on CPU a compiled step is taped only with Inductor and causal_lm_loss"
     audits_recording = False
+    # False if `record` gets its result from a first replay, so that the function has never run uncaptured.
+    runs_while_recording = True
+    # Whether its graphs keep their working memory between replays.
+    holds_memory = False
 
-    def run(self, function: Function) -> Any:
-        """Call `function` without recording it."""
+    def run(self, function: Function, borrow: bool = False) -> Any:
+        """Call `function` without recording it. With `borrow`, it may work in the memory that the graphs keep."""
         return function()
+
+    def is_safe_to_replay(self) -> bool:
+        """False if a function that borrowed the graphs' memory left a tensor there, which a replay would overwrite."""
+        return True
 
     def record(self, function: Function) -> tuple[Function, Any]:
         """Execute `function` exactly once. Returns a function that does it again, and this execution's result.

@@ -2,28 +2,60 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .. import _compat
 from .backend import Backend, Function, RecordingFailed
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One per device: autograd nodes and cuBLAS workspaces stay tied to the stream that first used them."""
+    """One per device: autograd nodes and the allocator's blocks stay tied to the stream that first used them."""
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection that frees a CUDA tensor or an old graph in the middle of a capture invalidates the capture."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """A graph keeps the address of cuBLAS's workspace, and any other code may free a workspace that is cached.
+
+    With none cached, the workspace is allocated in our pool like any temporary, and it is not cached afterwards.
+    """
+    _compat.clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        _compat.clear_cublas_workspaces()
+
+
 class CudaGraphs(Backend):
+    """Graphs share a pool and replay in any order, because each result is copied out before the next replay."""
+
     description = "CUDA graphs"
+    runs_while_recording = False
 
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         self._stream = _side_stream(self._device)
-        # Graphs may share a pool and replay in any order, because each result is copied out before the next replay.
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool cannot be used again once its last graph is gone
+        self._blocks_before_loan: set[int] | None = None
 
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
@@ -35,26 +67,50 @@ class CudaGraphs(Backend):
         finally:
             current.wait_stream(self._stream)
 
-    def run(self, function: Function) -> Any:
+    def run(self, function: Function, borrow: bool = False) -> Any:
         with self._on_side_stream():
-            return function()
+            if not (borrow and self.holds_memory):
+                return function()
+            if self._blocks_before_loan is None:
+                self._blocks_before_loan = _compat.live_blocks(self._pool)
+            with _own_cublas_workspaces(), _compat.allocating_in(self._pool, self._device):
+                return function()
+
+    def is_safe_to_replay(self) -> bool:
+        before, self._blocks_before_loan = self._blocks_before_loan, None
+        if before is None or _compat.live_blocks(self._pool) <= before:
+            return True
+        gc.collect()  # what is left may be held by a dead cycle alone
+        return _compat.live_blocks(self._pool) <= before
 
     def _capture(self, function: Function, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
-        # The outer block restores the stream even if ending the capture raises. thread_local lets a data loader's
-        # pinning thread and NCCL's watchdog go on calling CUDA.
-        with self._on_side_stream(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        # The stream is restored even if ending the capture raises. thread_local lets a data loader's pinning thread
+        # and NCCL's watchdog go on calling CUDA.
+        with (
+            collector_paused(),
+            _own_cublas_workspaces(),
+            self._on_side_stream(),
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+        ):
             result = function()
         return graph, result
+
+    def _recover(self) -> None:
+        _compat.stop_allocating_in(self._pool, self._device)
+        self._pool, self.holds_memory = torch.cuda.graph_pool_handle(), False
+        # A capture that ends badly leaves the random generator in capture mode until one ends well.
+        with contextlib.suppress(RuntimeError):
+            self._capture(lambda: torch.zeros(1, device=self._device), None)
 
     def record(self, function: Function) -> tuple[Function, Any]:
         try:
             graph, result = self._capture(function, self._pool)
         except Exception as error:
-            # A capture that ends badly leaves the random generator in capture mode until one ends well.
-            with contextlib.suppress(RuntimeError):
-                self._capture(lambda: torch.zeros(1, device=self._device), None)
+            self._recover()
             raise RecordingFailed(f"{type(error).__name__}: {error}") from error
+        self._graphs.append(graph)
+        self.holds_memory = True
 
         def replay() -> Any:
             graph.replay()

@@ -1,10 +1,12 @@
 """When to warm up, record and replay: one graph per input signature, whichever the backend."""
 
+import contextlib
+import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +15,9 @@ from ..errors import CaptureError
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
 from .backend import Backend, Function, RecordingFailed
+from .check import Reading
 from .cuda import CudaGraphs
+from .snapshot import Snapshot, Writes
 from .tape import Tape
 
 MAX_SIGNATURES = 16
@@ -21,6 +25,8 @@ _WARM_UP_STEPS = 2  # that agree with each other
 _MAX_DISAGREEMENTS = 2  # one is allowed, for a cache that fills on the first call
 _MAX_CHANGES_IN_A_ROW = 4
 _MAX_CHANGES_WITHOUT_REPLAY = 12
+_MAX_SHORTAGES = 8  # times that the graphs are freed for want of memory
+_SEE_THE_DOCS = "see docs/troubleshooting.md"
 
 
 class Counts(Protocol):
@@ -29,11 +35,19 @@ class Counts(Protocol):
     uncaptured: int
 
 
+class StepState(NamedTuple):
+    """What a micro-batch writes to, whether or not an operator says so."""
+
+    gradients: list[Tensor]
+    statistics: list[Tensor]
+
+
 @dataclass
 class _Entry:
     static_batch: Any
     static_tensors: list[Tensor]
     replay: Function | None = None
+    checked: bool = False  # a replay has been seen to equal an uncaptured run
     audit: Audit | None = None
     agreeing_steps: int = 0
     disagreements: int = 0
@@ -42,7 +56,10 @@ class _Entry:
 class Graphs:
     """`rehearse(batch, audit)` audits a forward pass and undoes it. A compiled step needs that, because the audit
     runs uncompiled, and a warm-up step must round as every other step does. `tapes` says whether a CPU may
-    replay the step without its Python."""
+    replay the step without its Python.
+
+    The function that is run returns a tuple that begins with the loss, and adds its gradients to `state().gradients`.
+    """
 
     def __init__(
         self,
@@ -52,6 +69,7 @@ class Graphs:
         where: str,
         rehearse: Callable[[Any, Audit], None] | None,
         tapes: bool,
+        state: Callable[[], StepState],
     ) -> None:
         self._tapes = tapes
         self._device = device
@@ -59,6 +77,10 @@ class Graphs:
         self._counts = counts
         self._where = where
         self._rehearse = rehearse
+        self._state = state
+        self._writes = Writes()
+        self._lends_memory = True
+        self._shortages = 0
         self._entries: dict[Hashable, _Entry] = {}
         self._update: tuple[Hashable, Function | None] | None = None
         self._changes_in_a_row = 0
@@ -85,7 +107,7 @@ class Graphs:
         if change is None or self.failure is not None:
             return
         if self._entries:
-            self.restarts[change] = self.restarts.get(change, 0) + 1
+            self._note_restart(change)
         self._drop_graphs()
         self._replays_at_changes.append(self._counts.replays)
         never_replays = self._replays_at_changes.count(self._counts.replays) == _MAX_CHANGES_WITHOUT_REPLAY
@@ -108,6 +130,12 @@ class Graphs:
 
     def _drop_graphs(self) -> None:
         self._entries.clear()
+        self._free_graphs()
+
+    def _free_graphs(self) -> None:
+        """Signatures that have warmed up are recorded again when they next come."""
+        for entry in self._entries.values():
+            entry.replay, entry.checked = None, False
         self._update = None
         self.backend = self._new_backend()  # a memory pool cannot be used again once its last graph is gone
 
@@ -118,10 +146,45 @@ class Graphs:
         self.failure = hazard
         warnings.warn(f"The step runs without graph capture. {hazard}", stacklevel=2)
 
+    def _note_restart(self, change: str) -> None:
+        self.restarts[change] = self.restarts.get(change, 0) + 1
+
+    def _direct(self, function: Function) -> Any:
+        """With no graph. It works in the graphs' idle memory, or else activations would take their room twice."""
+        return self.backend.run(function, borrow=self._lends_memory)
+
     def _uncaptured(self, function: Function) -> Any:
-        result = self.backend.run(function)
+        result = self._direct(function)
         self._counts.uncaptured += 1
         return result
+
+    def _reclaim_memory(self) -> None:
+        """Before a graph is replayed or recorded."""
+        if not self.backend.is_safe_to_replay():
+            self._lends_memory = False
+            self._note_restart("the graphs' memory, where an uncaptured call left a tensor")
+            self._free_graphs()
+
+    def _with_room(self, function: Function, undo: Callable[[], None] = lambda: None) -> Any:
+        """Call `function`. If it runs out of memory while graphs hold some, free them and call it again."""
+        could_free = self.backend.holds_memory
+        try:
+            return function()
+        except torch.OutOfMemoryError:
+            if not could_free:
+                raise
+        self._note_restart("the memory needed, which had run out")
+        self._free_graphs()
+        gc.collect()
+        undo()
+        self._shortages += 1
+        if self._shortages >= _MAX_SHORTAGES:
+            self._fail(Hazard(self._where, "its graphs leave too little memory for other work", "use a smaller batch"))
+        return function()
+
+    def run_aside(self, function: Function) -> Any:
+        """Work that is no part of the step, and that can be started again from its beginning."""
+        return self._with_room(lambda: self._direct(function))
 
     def run(self, function: Callable[[Any], Any], batch: Any, settings: Hashable) -> Any:
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
@@ -129,17 +192,67 @@ class Graphs:
         entry = self._entry_for(batch, settings) if self.failure is None else None
         if entry is None:
             return self._uncaptured(lambda: function(batch))
-        if entry.replay is not None:
-            self.replaying = True
-            result = entry.replay()
-            self.replaying = False
+        self._reclaim_memory()
+        if entry.replay is not None and entry.checked:
+            result = self._replay(entry.replay)
             self._counts.replays += 1
             return result
 
         def call() -> Any:
             return function(inputs.map_tensors(lambda tensor: tensor, entry.static_batch))  # it may pop keys
 
-        return self._warm_up(entry, call) if entry.agreeing_steps < _WARM_UP_STEPS else self._record(entry, call)
+        if entry.agreeing_steps < _WARM_UP_STEPS and not self.backend.holds_memory:
+            return self._warm_up(entry, call)
+        known = (tensor.untyped_storage() for tensors in self._state() for tensor in tensors)
+        with Snapshot([*known, *self._writes.storages.values()], self._device) as before:
+            return self._with_room(lambda: self._advance(entry, call, before), before.restore)
+
+    def _replay(self, replay: Function) -> Any:
+        self.replaying = True
+        result = replay()
+        self.replaying = False
+        return result
+
+    def _advance(self, entry: _Entry, call: Function, before: Snapshot) -> Any:
+        """Run a micro-batch whose signature has no checked graph yet."""
+        if self.failure is not None:
+            return self._uncaptured(call)
+        if entry.agreeing_steps < _WARM_UP_STEPS:
+            return self._warm_up(entry, call)
+        if entry.replay is None and self.backend.runs_while_recording:
+            result = self._record(entry, call)
+            if entry.replay in (None, call):  # there is no graph to check
+                entry.checked = entry.replay is not None
+                self._counts.replays += entry.checked
+                self._counts.uncaptured += not entry.checked
+                return result
+        else:
+            result = self._direct(call)
+        expected = self._read(result, before)
+        del result
+        before.restore()
+        self._reclaim_memory()
+        return self._checked_replay(entry, call, before, expected)
+
+    def _read(self, result: Any, before: Snapshot) -> Reading:
+        return Reading(float(result[0]), before.norm_of_change(self._state().gradients))
+
+    def _checked_replay(self, entry: _Entry, call: Function, before: Snapshot, expected: Reading) -> Any:
+        result = self._record(entry, call) if entry.replay is None else self._replay(entry.replay)
+        if entry.replay is None:
+            self._counts.uncaptured += 1
+            return result
+        found = self._read(result, before)
+        if found.agrees_with(expected, self._device):
+            entry.checked = expected.is_conclusive
+            self._counts.replays += 1
+            return result
+        del result
+        before.restore()
+        self._counts.captures -= 1
+        what = f"the graph's replay gave {found}, where the same batch without capture gave {expected}"
+        self._fail(Hazard(self._where, what, _SEE_THE_DOCS))
+        return self._uncaptured(call)
 
     def _entry_for(self, batch: Any, settings: Hashable) -> _Entry | None:
         tensors: list[Tensor] = []
@@ -169,12 +282,17 @@ class Graphs:
             )
 
     def _warm_up(self, entry: _Entry, call: Function) -> Any:
-        audit = Audit(self._device, strict=self._required)
-        if self._rehearse is not None:
-            self._rehearse(entry.static_batch, audit)
-            result = self._uncaptured(call)
-        else:
-            result = self._uncaptured(lambda: self._audited(audit, call))
+        audit, rehearse = Audit(self._device, strict=self._required), self._rehearse
+        writes = self._writes if entry.audit else contextlib.nullcontext()  # the first call is the one that compiles
+
+        def watched() -> Any:
+            with writes:
+                if rehearse is None:
+                    return self._audited(audit, call)
+                rehearse(entry.static_batch, audit)  # on the capture's stream, to which it ties autograd's nodes
+                return call()
+
+        result = self._uncaptured(watched)
         self._judge(entry, audit)
         return result
 
@@ -198,37 +316,43 @@ class Graphs:
         if self.backend.audits_recording:  # a GPU raises by itself at a host read
             audit = (Audit if self._rehearse is None else CompiledAudit)(self._device, strict=self._required)
             entry.audit = entry.audit if self._rehearse is None else None  # a rehearsal's trace is of other operators
-        recorded = self._try_to_record(call if audit is None else lambda: self._audited(audit, call))
+        function = call if audit is None else lambda: self._audited(audit, call)
+        recorded = self._try_to_record(function, may_retry=self.backend.holds_memory)
         if recorded is None:
-            return self._uncaptured(call)
+            return self._direct(call)
         replay, result = recorded
         if audit is None or self._judge(entry, audit):
             entry.replay, entry.audit = replay, None
             self._counts.captures += 1
-            self._counts.replays += 1
-        else:
-            self._counts.uncaptured += 1
         return result
 
-    def _try_to_record(self, function: Function) -> tuple[Function, Any] | None:
+    def _try_to_record(self, function: Function, may_retry: bool) -> tuple[Function, Any] | None:
         try:
             return self.backend.record(function)
         except RecordingFailed as error:
-            cause = str(error).partition("\n")[0]
+            cause, lacks_memory = str(error).partition("\n")[0], isinstance(error.__cause__, torch.OutOfMemoryError)
         # Outside the handler, so that the traceback no longer holds the failed capture's memory.
-        self._fail(Hazard(self._where, f"recording the graph failed ({cause})", "see docs/troubleshooting.md"))
+        if lacks_memory and may_retry:
+            raise torch.OutOfMemoryError(cause)
+        self._fail(Hazard(self._where, f"recording the graph failed ({cause})", _SEE_THE_DOCS))
         return None
 
     def run_update(self, function: Function, settings: Hashable) -> Any:
-        """The update takes no batch and is our own code, so it needs one warm-up and no audit."""
+        """The update takes no batch and is our own code, so it needs one warm-up and no audit.
+
+        It cannot be undone, and so cannot be checked. It is recorded once a micro-batch's graph has passed its check.
+        """
         if self.failure is not None:
             return function()
+        self._reclaim_memory()
         if self._update is None or self._update[0] != settings:
             self._update = settings, None
             return self.backend.run(function)
         if (replay := self._update[1]) is not None:
             return replay()
-        recorded = self._try_to_record(function)
+        if not any(entry.checked for entry in self._entries.values()):
+            return self.backend.run(function)
+        recorded = self._try_to_record(function, may_retry=False)
         if recorded is None:
             return function()
         self._update = settings, recorded[0]

@@ -13,12 +13,14 @@ from .._watch import DictWatch
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
 _PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
+_forward_of = attrgetter("forward")
 _requires_grad = attrgetter("requires_grad")
 
 
 def _settings(module: nn.Module) -> Iterator[tuple[dict[Any, Any], Any]]:
     """The dict and key of the training flag and of each number that a script may tune, such as a temperature."""
     attributes, is_torchs = vars(module), type(module).__module__.startswith("torch.")
+    yield attributes, "forward"  # usually absent, until a script sets it
     for name, value in attributes.items():
         is_own = not is_torchs and not name.startswith("_")
         if name in ("training", *_PEFT_SETTINGS) or (
@@ -42,6 +44,10 @@ class ModuleState:
         candidates = [x for x in (*self._members, *tensors) if isinstance(x, Tensor) and x not in tracked]
         self._tensors = [x for x in candidates if not x.is_sparse]
         self._placement = self._current_placement()
+        self._classes = list(set(map(type, self.modules)))
+        self._forwards = list(map(_forward_of, self._classes))
+        self._adapted = [module for module in self.modules if "merged_adapters" in vars(module)]
+        self._merged = self._current_merges()
         self._hook_tables = self._find_hooks()
         self._hooks = self._current_hooks()
         self.settle()
@@ -51,6 +57,10 @@ class ModuleState:
 
     def _current_placement(self) -> tuple[list[int], list[bool]]:
         return list(map(Tensor.data_ptr, self._tensors)), list(map(_requires_grad, self._tensors))
+
+    def _current_merges(self) -> list[str]:
+        """peft adds a merged adapter to the weight in place, and its layer then leaves the adapter out."""
+        return [str(module.merged_adapters) for module in self._adapted]
 
     def _find_hooks(self) -> list[dict[int, Any]]:
         self._registered = _compat.hooks_ever_registered()
@@ -77,6 +87,10 @@ class ModuleState:
             return "a module's parameters, buffers or children"
         if self._current_placement() != self._placement:
             return "where a tensor is stored"
+        if list(map(_forward_of, self._classes)) != self._forwards:
+            return "the forward method of a module's class"
+        if self._current_merges() != self._merged:
+            return "which adapters are merged"
         setting = self.changed_setting()
         return None if setting is None else f"a module's {setting!r} attribute"
 

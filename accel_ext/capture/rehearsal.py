@@ -20,7 +20,6 @@ class _Undo(_compat.TorchDispatchMode):
     def __init__(self, audit: Audit, buffers: Iterable[Tensor]) -> None:
         super().__init__()
         self._audit = audit
-        # Batch norm writes its statistics without declaring it.
         self._saved = [(buffer, buffer.clone()) for buffer in buffers]
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
@@ -42,13 +41,15 @@ class _Undo(_compat.TorchDispatchMode):
             generator.set_state(state)
 
 
+def norm_statistics(state: PythonState) -> list[Tensor]:
+    """Batch norm writes to these without declaring it."""
+    return [buffer for module in state.modules if isinstance(module, _compat.NORM_BASES) for buffer in module.buffers()]
+
+
 @contextlib.contextmanager
 def rehearsal(audit: Audit, state: PythonState, where: str) -> Iterator[None]:
     device = audit.device
-    statistics = [
-        buffer for module in state.modules if isinstance(module, _compat.NORM_BASES) for buffer in module.buffers()
-    ]
-    undo = _Undo(audit, statistics)
+    undo = _Undo(audit, norm_statistics(state))
     python_random, numpy_random = random.getstate(), np.random.get_state()
     try:
         with (

@@ -106,6 +106,7 @@ class ShardedGradients:
     """The same interface over FSDP2, which allocates and reduces the gradients itself."""
 
     shown = 0
+    buffers: Sequence[Tensor] = ()
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = list(parameters)

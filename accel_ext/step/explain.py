@@ -17,6 +17,13 @@ def _recompile_fix(reason: str) -> str:
     return PASS_IT_IN
 
 
+def mode_line(compiles: Mode, captures: Mode) -> str:
+    first, second = "compiled" if compiles.on else "not compiled", "captured" if captures.on else "not captured"
+    if compiles.why == captures.why:
+        return f"{first} and {second} ({captures.why})"
+    return f"{first} ({compiles.why}) and {second} ({captures.why})"
+
+
 def compile_lines(mode: Mode, compiler: Compiler | None, graphs_built: int) -> Iterator[str]:
     if compiler is None:
         yield f"Compile: off ({mode.why})."

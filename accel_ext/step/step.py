@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from .. import _compat
 from ..capture import location
 from ..capture.audit import Audit
-from ..capture.graphs import Graphs
+from ..capture.graphs import Graphs, StepState
 from ..capture.inputs import map_tensors
 from ..capture.python_state import PythonState
-from ..capture.rehearsal import rehearsal
+from ..capture.rehearsal import norm_statistics, rehearsal
 from ..checkpoint.loaders import active_loader_has_ended
 from ..optim.divergence import NonFiniteTracer, SkipCounter
 from ..optim.loop import WRONG_MODEL, StockLoop, enabled_scaler, warn_of_replaced_weights
@@ -29,6 +29,8 @@ from .modes import resolve_modes
 from .types import StepOutput, StepStats
 from .update import Outcome, Update
 from .window import Window
+
+T = TypeVar("T")
 
 
 class Step:
@@ -71,7 +73,9 @@ class Step:
             tapes = self._device.type == "cpu" and (
                 self._compiler is None or (not own_loss and self._compiler.show_graphs_to_tape())
             )
-            self._graphs = Graphs(self._device, captures.required, self.stats, self._where, rehearse, tapes)
+            self._graphs = Graphs(
+                self._device, captures.required, self.stats, self._where, rehearse, tapes, self._state
+            )
 
         self._engines = [optimizer.engine for optimizer in self._optimizers]
         self._window = Window(self._engines, self._device, accelerator.num_processes, enabled_scaler(accelerator))
@@ -235,6 +239,19 @@ class Step:
         self._skips.record(outcome.overflowed, outcome.scale, self._window.scaler, lambda: self._diagnose(batches))
         return outcome
 
+    def _state(self) -> StepState:
+        gradients = [buffer for engine in self._engines for buffer in engine.gradients.buffers]
+        return StepState(gradients, norm_statistics(self._python_state))
+
+    def run_aside(self, function: Callable[[], T]) -> T:
+        """Call `function`, such as an evaluation, in the GPU memory that the step's graphs keep between steps.
+
+        Without this, its tensors take room beside that memory. It should return numbers and keep no GPU tensor, or the
+        graphs have to be recorded again. If it runs out of memory, the graphs are freed and it is called once more,
+        so it must not communicate with other processes.
+        """
+        return function() if self._graphs is None else self._graphs.run_aside(function)
+
     def _rehearse(self, batch: Any, audit: Audit) -> None:
         with rehearsal(audit, self._python_state, self._where):
             self._micro_batch.forward_only(batch)
@@ -243,10 +260,14 @@ class Step:
         batch = next((batch for batch, loss in batches if not loss.isfinite()), self._last_batch)
         tracer = NonFiniteTracer(self._python_state.roots)
         try:
-            self._rehearse(batch, Audit(self._device, strict=False))
+            self.run_aside(lambda: self._rehearse(batch, Audit(self._device, strict=False)))
         finally:
             finding = tracer.finish(self._precision.autocast_dtype)
         return finding
+
+    def describe_modes(self) -> str:
+        """Say in one line whether the step will be compiled and captured, and why."""
+        return explain.mode_line(*self._modes)
 
     def explain(self) -> str:
         """Say in words what runs how and why, and name each host read, graph break and recompile.
@@ -257,7 +278,7 @@ class Step:
         audit = Audit(self._device, strict=False)
         if self._last_batch is not None and not self._sharded:  # under FSDP2 a forward pass needs every process
             with contextlib.suppress(Exception):  # the batch on which the loss raised has already been reported
-                self._rehearse(self._last_batch, audit)
+                self.run_aside(lambda: self._rehearse(self._last_batch, audit))
         lines = [
             *explain.compile_lines(self._modes[0], self._compiler, stats.compiles),
             *explain.capture_lines(self._modes[1], self._graphs),
