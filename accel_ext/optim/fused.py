@@ -43,7 +43,7 @@ class FusedUpdate:
             moments = []
             for name in rule.moments:
                 moment, views = layout.allocate(bucket, torch.bfloat16 if is_compact else torch.float32)
-                moments.append(moment)
+                moments.append(moment.view(torch.int16).data if is_compact else moment)
                 for index, view in views.items():
                     self._entries[index][name] = view
             self._adopt_state([index for index, _, _ in bucket.members])

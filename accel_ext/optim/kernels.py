@@ -31,13 +31,19 @@ def _unscaled(gradient: Tensor, unscale: Tensor, clear: bool) -> Tensor:
 
 
 def _round_stochastically(value: Tensor, dither: Tensor) -> Tensor:
-    """Round to bf16, up or down so that the mean over steps is exact. To nearest, `0.999 * v` would stay `v`.
+    """The bits of a bf16, rounded up or down so that the mean over steps is exact.
 
-    The noise is a function of the step count and the column, so every rank and every resumed run draws the same.
+    Rounded to nearest, `0.999 * v` would stay `v`. The noise is a function of the step count and the column, so every
+    rank and every resumed run draws the same.
     """
     columns = torch.arange(value.shape[1], dtype=torch.int32, device=value.device) % MIN_WIDTH
     noise = (dither.to(torch.int32) + columns * (0x10000 // MIN_WIDTH)) & 0xFFFF
-    return ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32)
+    return ((value.view(torch.int32) + noise) >> 16).to(torch.int16)
+
+
+def _widened(moment: Tensor) -> Tensor:
+    """bf16 moments come as their int16 bits, because Inductor compiles nothing that has bf16 in it before Ampere."""
+    return moment if moment.dtype == torch.float32 else (moment.to(torch.int32) << 16).view(torch.float32)
 
 
 def adam(
@@ -53,7 +59,7 @@ def adam(
 ) -> None:
     unscale, l2, shrink, take1, take2, step_size, correction2, eps, dither = table[owner].unsqueeze(2).unbind(1)
     master = weight if remainder is None else compact.join(weight, remainder)
-    first, second = exp_avg.float(), exp_avg_sq.float()
+    first, second = _widened(exp_avg), _widened(exp_avg_sq)
     g = _unscaled(gradient, unscale, clear)
     if coupled:
         g.addcmul_(master, l2)

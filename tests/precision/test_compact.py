@@ -8,6 +8,7 @@ from torch import nn
 from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.optim import kernels
 from accel_ext.precision import compact, layout
 from tests.support import (
     DTYPES,
@@ -133,6 +134,17 @@ def test_checkpoints_resume_exactly_and_cross_layouts(precision, tmp_path):
     assert_same(model, halfway)
     accelerator.save_state(tmp_path / "fp32")
     finishes_alike(lambda a, m, o: a.load_state(tmp_path / "fp32"))
+
+
+def test_the_fp16_update_has_no_bf16_in_it_which_a_t4_could_not_compile(monkeypatch):
+    dtypes, adam = set(), kernels.adam
+    monkeypatch.setattr(kernels, "adam", lambda *args: (dtypes.update(x.dtype for x in args[:-2]), adam(*args)))
+    accelerator, model, optimizer = prepared(tiny_lm(), "fp16")
+    step = accelerator.make_step(causal_lm_loss, model, optimizer)
+    for batch in token_batches(8):
+        step(batch)
+    assert torch.float16 in dtypes and torch.bfloat16 not in dtypes
+    assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.bfloat16}
 
 
 def test_zeroing_a_weight_by_hand_stays_finite():
