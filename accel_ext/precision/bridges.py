@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
+from . import experts
 from .casting import is_norm
 from .policy import HALF_DTYPES
 
@@ -182,6 +183,9 @@ def keep_in_fp32(module: nn.Module) -> None:
 
 def control_autocast(model: nn.Module) -> None:
     _wrap(model, "forward", _controlled)
+    for module in filter(experts.are_fused, model.modules()):
+        if not is_kept_in_fp32(module) and isinstance(module.forward, MethodType):
+            _wrap(module, "forward", experts.autocast_weights)
 
 
 def bridge(model: nn.Module, changed: bool) -> None:
