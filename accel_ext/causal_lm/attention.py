@@ -13,17 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.masking_utils import sdpa_mask
 
 from .. import _compat
 from .._swap import swapped
 from ..step.context import current_step
 from . import block_attention
+from .chunked import planned_device
 
 _NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
-
+_MASKS_ONLY = "accel_ext_sdpa_masks"
 
 _sdpa = AttentionInterface()["sdpa"]
 
@@ -67,8 +70,31 @@ def _mask_for_eager(dtype: torch.dtype = torch.float32, **arguments: Any) -> Ten
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, torch.finfo(dtype).min)
 
 
+def takes_groups(capability: tuple[int, int] | None, dtype: torch.dtype) -> bool:
+    """Whether a fused kernel takes fewer key heads than query heads, on a GPU of this capability or else on a CPU.
+
+    Where none does, torch falls to a kernel that holds every score, and memory grows with the square of the length.
+    """
+    return capability is None or (capability >= (8, 0) and dtype != torch.float32)
+
+
+@torch.compiler.assume_constant_result
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)
+    if planned_device.get() == "cuda":
+        return torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
+    return None
+
+
+def _has_grouped_kernel(value: Tensor) -> bool:
+    kind = value.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    return takes_groups(_capability(value.device), dtype)
+
+
 def _sdpa_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if isinstance(attention_mask, BlockMask):
         has_extras = any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
@@ -76,6 +102,15 @@ def _sdpa_attention(
             output = block_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"))
             return output.transpose(1, 2).contiguous(), None
         attention_mask = block_attention.dense_mask(attention_mask)
+    if attention_mask is None and not args and key.shape[1] != query.shape[1] and not _has_grouped_kernel(value):
+        key, value = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in (key, value))
+        if kwargs.get("is_causal") is None:
+            kwargs["is_causal"] = getattr(module, "is_causal", True)
+        module = None  # or transformers would take its keys for grouped still
+    elif attention_mask is not None and query.is_cuda and query.shape[2] % 128 == 64:
+        # cuDNN's backward gives NaN with a mask at these lengths (pytorch/pytorch#196678).
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return _sdpa(module, query, key, value, attention_mask, *args, **kwargs)
     return _sdpa(module, query, key, value, attention_mask, *args, **kwargs)
 
 
@@ -86,7 +121,9 @@ def _eager_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 AttentionInterface.register(_NAMES["sdpa"], _sdpa_attention)
 AttentionInterface.register(_NAMES["eager"], _eager_attention)
+AttentionInterface.register(_MASKS_ONLY, _sdpa)
 AttentionMaskInterface.register(_NAMES["sdpa"], _mask_for_sdpa)
+AttentionMaskInterface.register(_MASKS_ONLY, _mask_for_sdpa)
 AttentionMaskInterface.register(_NAMES["eager"], _mask_for_eager)
 
 
@@ -117,11 +154,13 @@ def static_masks(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]
     name = _NAMES[getattr(model.config, _compat.ATTENTION_NAME)]
     token = _batch.set(_Batch(model, mask is not None, documents))
     step = current_step.get()
+    # A block that is recomputed in backward must run the same kernels. Without a step it will find the model's own.
+    scope = step.until_backward_ends if step else None
+    if scope is None and name == _NAMES["sdpa"] and torch.is_grad_enabled():
+        name = _MASKS_ONLY if any(map(_compat.is_recomputed, model.modules())) else name
     try:
         with contextlib.ExitStack() as until_return:
-            # A block that is recomputed in backward must find the same function.
-            scope = step.until_backward_ends if step and step.until_backward_ends else until_return
-            scope.enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))
+            (scope or until_return).enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))
             # Given no mask, transformers reads position_ids from the device to look for packing.
             yield {**inputs, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask}
     finally:

@@ -117,12 +117,17 @@ def _disagreement(geometry: _Geometry, backend: str) -> str | None:
     return None if close else "its result differs from a dense mask's"
 
 
+def _is_fast_on(device: torch.device) -> bool:
+    """Before Ampere, Triton's products use no tensor cores, and a dense mask is faster."""
+    return device.type in _DEVICES and (device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0))
+
+
 def suits(model: Any, rows: int, tokens: int, device: torch.device) -> bool:
     """Whether the running step can use the kernel for this batch. The first time, it is tried out."""
     step, config = current_step.get(), model.config
     if step is None or step.static_backend not in _BACKENDS or step.until_backward_ends is None:
         return False
-    if device.type not in _DEVICES or not torch.is_autocast_enabled(device.type) or tokens % BLOCK or tokens == BLOCK:
+    if not _is_fast_on(device) or not torch.is_autocast_enabled(device.type) or tokens % BLOCK or tokens == BLOCK:
         return False
     has_dropout = model.training and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     if has_dropout or not _compat.takes_block_masks(model) or getattr(config, "attention_chunk_size", None):

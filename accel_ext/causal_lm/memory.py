@@ -1,5 +1,6 @@
 """A memory plan from a config alone: the real forward and backward, on tensors that have shapes but no data."""
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -149,9 +150,11 @@ def _plan_row(
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         ids = torch.zeros(shape, dtype=torch.long)
         step = StepContext(
-            expected_gradient=torch.ones_like, claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None
+            expected_gradient=torch.ones_like,
+            claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None,
+            until_backward_ends=(scope := contextlib.ExitStack()),
         )
-        with running(step), LiveBytes() as live:
+        with running(step), scope, LiveBytes() as live:
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
             loss.backward()
