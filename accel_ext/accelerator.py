@@ -268,6 +268,9 @@ class Accelerator(accelerate.Accelerator):
         """
         stock = super().load_state
         strict = kwargs.get("strict", True)
+        # With several GPUs stock would load a whole copy of the state on to one, where there may be no room for it.
+        if not foreign_engine(self):
+            kwargs.setdefault("map_location", "cpu")
         self._checkpointer.load(
             input_dir, lambda folder: stock(folder, load_kwargs, **kwargs), strict, allow_process_change
         )

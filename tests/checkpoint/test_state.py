@@ -287,3 +287,14 @@ def test_plain_schedule_outlives_its_step(tmp_path):
     accelerator.load_state(tmp_path)
     run_one()
     assert schedule.get_last_lr() == pytest.approx([0.1 / 3])
+
+
+def test_state_is_loaded_on_the_host_unless_the_caller_says_otherwise(tmp_path, monkeypatch):
+    """Left to choose, stock Accelerate loads it all on to a GPU when there are several."""
+    asked, accelerator = [], accelerator_on()
+    accelerator.prepare(mlp())
+    accelerator.save_state(tmp_path)
+    monkeypatch.setattr("accelerate.Accelerator.load_state", lambda *_, **kwargs: asked.append(kwargs["map_location"]))
+    accelerator.load_state(tmp_path)
+    accelerator.load_state(tmp_path, map_location="on_device")
+    assert asked == ["cpu", "on_device"]
