@@ -65,8 +65,7 @@ def fine_tune(options: run.Options) -> int:
             optimizer,
             scheduler,
             max_grad_norm=options.max_grad_norm or None,
-            compile=run.SWITCH[options.compile],
-            capture=run.SWITCH[options.capture],
+            **run.step_modes(options),
         )
         set_seed(options.seed, device_specific=True)  # Each process drops out its own units.
         accelerator.print(run.describe_data(data, loader, updates))
@@ -74,7 +73,7 @@ def fine_tune(options: run.Options) -> int:
 
         state = run.RunState(run.settings_of(options, data))
         accelerator.register_for_checkpointing(state)
-        evaluator = run.Evaluator(accelerator, model, tokenizer, held_out, options, state)
+        evaluator = run.Evaluator(accelerator, model, tokenizer, held_out, options, state, step)
         if output.resume_from:
             accelerator.load_state(str(output.resume_from))
             run.refresh_rates(scheduler)

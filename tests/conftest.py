@@ -9,7 +9,10 @@ def fresh_accelerate():
     """Accelerate keeps its state in singletons."""
     reset_accelerate()
     torch.manual_seed(0)
+    # Accelerate turns TF32 on for a compiled run on a GPU, and a later test in fp32 would miss its tolerance.
+    tf32 = torch.backends.cuda.matmul.allow_tf32
     yield
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     reset_accelerate()
 
 

@@ -1,6 +1,7 @@
 """The parts that `recipes/clm.py` is made of."""
 
 from .adapting import adapt
+from .defaults import step_modes
 from .errors import RecipeError
 from .evaluation import Evaluator
 from .export import export
@@ -67,6 +68,7 @@ __all__ = [
     "parse_options",
     "refresh_rates",
     "settings_of",
+    "step_modes",
     "tracking",
     "write_results",
 ]

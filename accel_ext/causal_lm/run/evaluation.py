@@ -1,10 +1,10 @@
 """Held-out loss, and a sample of what the model writes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from .options import Options
 from .state import RunState
 
 _PROMPT_TOKENS = 24
+T = TypeVar("T")
 
 
 def perplexity(loss: float) -> float:
@@ -36,6 +37,10 @@ class Evaluator:
     loader: Loader
     options: Options
     state: RunState
+    step: Any = None  # given the training step, the model runs in the memory that its graphs keep
+
+    def _aside(self, function: Callable[[], T]) -> T:
+        return function() if self.step is None else self.step.run_aside(function)
 
     def evaluate(self) -> None:
         """Note the held-out loss at this step, and keep the weights if they are the best and the best is wanted."""
@@ -73,10 +78,14 @@ class Evaluator:
 
     def _loss(self) -> float:
         """The mean over all held-out label tokens."""
-        with self._evaluating():
+
+        def losses() -> list[tuple[float, float]]:
             results = [causal_lm_loss(self.model, batch) for batch in self.loader.held_out()]
-        # Read only now, so that the device is never left waiting.
-        pairs = gather_object([(float(result.loss), float(torch.as_tensor(result.weight))) for result in results])
+            # Read only now, so that the device is never left waiting.
+            return [(float(result.loss), float(torch.as_tensor(result.weight))) for result in results]
+
+        with self._evaluating():
+            pairs = gather_object(self._aside(losses))
         return sum(loss * tokens for loss, tokens in pairs) / sum(tokens for _, tokens in pairs)
 
     def sample(self) -> None:
@@ -86,7 +95,8 @@ class Evaluator:
         """
         ids = torch.tensor([self.prompt()], device=self.accelerator.device)
         start = ids.shape[1]
-        with self._evaluating():
+        # A profile has `prepare` compile the model, and each new length would compile it again.
+        with self._evaluating(), torch.compiler.set_stance("force_eager"):
             while ids.shape[1] < min(start + self.options.sample_tokens, self._context):
                 following = self.model(input_ids=ids, use_cache=False).logits[:, -1:].argmax(-1)
                 # One process chooses for all: sharded processes must agree on when to stop.

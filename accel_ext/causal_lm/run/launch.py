@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import transformers
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import DistributedType
 
 from ... import Accelerator, PrecisionPolicy
+from .defaults import SWITCH, choose_precision
 from .errors import RecipeError
 from .options import Options
 
-SWITCH = {"auto": None, "on": True, "off": False}
+__all__ = ["SWITCH", "make_accelerator", "tracking"]
 
 
 def make_accelerator(options: Options) -> Accelerator:
@@ -21,8 +23,10 @@ def make_accelerator(options: Options) -> Accelerator:
             raise RecipeError(
                 f"--report_to {name}: no such tracker is installed; install it, or choose from {installed}"
             )
+    # No bars for loading and writing weights. `disable_progress_bar` would hide those of long downloads too.
+    transformers.logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     accelerator = Accelerator(
-        mixed_precision=options.mixed_precision,
+        mixed_precision=choose_precision(options).name,
         gradient_accumulation_steps=options.gradient_accumulation_steps,
         precision_policy=PrecisionPolicy(master_weights=options.master_weights),  # type: ignore[arg-type]
         log_with=list(options.report_to) or None,

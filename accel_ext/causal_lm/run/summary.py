@@ -12,6 +12,7 @@ from .. import plan_memory
 from ..data import Loader, Splits
 from ..data.tokenizing import token_ids
 from .adapting import adapt
+from .defaults import choose_precision
 from .errors import RecipeError, brief
 from .evaluation import perplexity
 from .hardware import device_name, memory_used
@@ -61,11 +62,12 @@ def describe_model(accelerator: Accelerator, model: Any, step: Any, options: Opt
             labelled(
                 "model", options.model_name_or_path or f"{options.config_name or options.model_type}, from scratch"
             ),
-            labelled("weights", f"{', '.join(weights)}; mixed precision: {accelerator.mixed_precision}"),
+            labelled("weights", ", ".join(weights)),
+            labelled("precision", f"mixed precision: {accelerator.mixed_precision} ({choose_precision(options).why})"),
             labelled(
                 "memory", f"{memory_used(device) / 2**30:.2f} GiB in use on {device_name(device)} before training"
             ),
-            labelled("step", step.explain()),
+            labelled("mode", step.describe_modes()),
         ]
     )
 
