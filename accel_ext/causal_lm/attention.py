@@ -27,6 +27,7 @@ from .chunked import planned_device
 
 _NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
 _MASKS_ONLY = "accel_ext_sdpa_masks"
+_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # before, only the flash and cuDNN kernels do
 
 _sdpa = AttentionInterface()["sdpa"]
 
@@ -75,22 +76,22 @@ def takes_groups(capability: tuple[int, int] | None, dtype: torch.dtype) -> bool
 
     Where none does, torch falls to a kernel that holds every score, and memory grows with the square of the length.
     """
-    return capability is None or (capability >= (8, 0) and dtype != torch.float32)
+    return capability is None or _EFFICIENT_TAKES_GROUPS or (capability >= (8, 0) and dtype != torch.float32)
 
 
-@torch.compiler.assume_constant_result
-def _capability(device: torch.device) -> tuple[int, int] | None:
+@torch.compiler.assume_constant_result  # a bool: Dynamo in torch 2.11 fails on a tuple
+def _takes_groups_on(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)
+        return takes_groups(torch.cuda.get_device_capability(device), dtype)
     if planned_device.get() == "cuda":
-        return torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0)
-    return None
+        return takes_groups(torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0), dtype)
+    return takes_groups(None, dtype)
 
 
 def _has_grouped_kernel(value: Tensor) -> bool:
     kind = value.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
-    return takes_groups(_capability(value.device), dtype)
+    return _takes_groups_on(value.device, dtype)
 
 
 def _sdpa_attention(

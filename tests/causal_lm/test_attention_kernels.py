@@ -27,7 +27,8 @@ def no_grouped_kernel(monkeypatch):
         yield heads
 
 
-def test_only_half_precision_from_ampere_on_has_a_grouped_kernel():
+def test_only_half_precision_from_ampere_on_has_a_grouped_kernel(monkeypatch):
+    monkeypatch.setattr(attention, "_EFFICIENT_TAKES_GROUPS", False)
     assert attention.takes_groups(None, torch.float32) and attention.takes_groups((8, 0), torch.float16)
     assert not attention.takes_groups((7, 5), torch.float16) and not attention.takes_groups((9, 0), torch.float32)
 
@@ -55,7 +56,9 @@ def test_without_a_step_a_recomputed_block_runs_the_kernels_of_its_first_pass(no
     assert_same(*([p.grad for p in m.parameters()] for m in (model, reference)), 1e-5)
 
 
-def test_the_plan_for_a_gpu_counts_repeated_keys_in_fp32():
+def test_the_plan_for_a_gpu_counts_repeated_keys_in_fp32(monkeypatch):
+    monkeypatch.setattr(attention, "_EFFICIENT_TAKES_GROUPS", False)
+
     def activations(key_heads):
         config = tiny_config(num_key_value_heads=key_heads, num_hidden_layers=8)
         return plan_memory(config, batch_size=8, block_size=64, capacity=2**30).rows[0].activations

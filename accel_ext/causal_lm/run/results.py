@@ -1,5 +1,6 @@
 """The verdict on a run, all_results.json and the loss curve."""
 
+import importlib.util
 import json
 import math
 from pathlib import Path
@@ -29,7 +30,8 @@ def check_converged(state: RunState, step: int, vocabulary: int) -> None:
 
 def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> None:
     """Write the loss curve, and then the results for the model of `step`."""
-    _plot([json.loads(line) for line in state.lines], state.evaluations, folder / PLOT)
+    if importlib.util.find_spec("matplotlib"):  # a clone that was never installed may lack it
+        _plot([json.loads(line) for line in state.lines], state.evaluations, folder / PLOT)
     results = {
         "eval_loss": state.evaluations[step],
         "perplexity": perplexity(state.evaluations[step]),
