@@ -7,7 +7,7 @@ CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/t
 # Two workers with one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest test-upstream lint gpu
+.PHONY: demo test test-oldest test-upstream lint gpu gpu-offline
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -40,10 +40,17 @@ test-oldest: $(OLDEST)/installed
 test-upstream: .venv/installed
 	$(BIN)/python -m tests.upstream
 
-# On a machine with a GPU, using the torch that $(PYTHON) has. It needs neither the network nor datasets.
-GPU_OUTPUT ?= benchmarks/results
+# On a machine with a GPU, using the torch that $(PYTHON) has. PIECES picks some, and DEVICE=cpu is a rehearsal.
+DEVICE ?= cuda
 gpu:
-	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
-	timeout 270 $(PYTHON) -m pytest -q -m cuda tests/step/test_parity.py tests/capture/test_hazards.py; tests=$$?; \
-	$(PYTHON) -m benchmarks.speed gpt2 --only eager capture both compile --repeats 2 --budget 230 \
-		--output $(GPU_OUTPUT) && exit $$tests
+	$(PYTHON) -m benchmarks.gpu $(PIECES) --device $(DEVICE) $(if $(GPU_OUTPUT),--output $(GPU_OUTPUT))
+
+# The CUDA build of torch takes 5.5 GB, so it has an environment of its own.
+CUDA_TORCH ?= torch==2.14.1
+.venv-cuda/installed: setup.cfg pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)' -e .
+	touch $@
+
+gpu-offline: .venv-cuda/installed
+	.venv-cuda/bin/python -m benchmarks.offline $(ARGS)

@@ -61,7 +61,7 @@ def ours(
     capture: bool,
     layout: str = "fp32",
     checkpointing: bool = False,
-) -> None:
+) -> Any:
     if checkpointing:
         enable_activation_checkpointing(model)
     policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
@@ -71,6 +71,7 @@ def ours(
     for batch in work.batches():
         if (out := step(batch)).updated:
             tick(out.loss, out.grad_norm)
+    return step
 
 
 def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bool = False) -> None:
@@ -127,7 +128,7 @@ def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bo
         Timed(model=model, args=settings, callbacks=[Ticks()], optimizers=optimizers, **extras).train()
 
 
-CONTENDERS: dict[str, Callable[[Workload, Any, Tick], None]] = {
+CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "stock eager": stock,
     "stock compiled": functools.partial(stock, backend="inductor"),
     "stock reduce-overhead": functools.partial(stock, backend="inductor", mode="reduce-overhead"),
@@ -144,6 +145,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], None]] = {
     "both, compact": functools.partial(ours, compile=True, capture=True, layout="compact"),
 }
 NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
+PACKAGES = {"SFTTrainer": "trl", "Trainer with Liger": "liger_kernel"}  # left out if these are not installed
 
 
 class Clock:
@@ -179,7 +181,7 @@ def measure(work: Workload, contender: str) -> dict[str, float]:
     CONTENDERS[contender](work, model, clock.tick)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_reserved() if work.device == "cuda" else resident
-    speed = work.updates * work.accumulation * work.rows * work.tokens / sum(clock.spans[1:])
+    speed = work.timed_tokens() / sum(clock.spans[1:])
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         ids = work.batches()[0]["input_ids"][:1]
         final_loss = model.eval()(input_ids=ids, labels=ids).loss.item()

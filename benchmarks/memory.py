@@ -14,33 +14,41 @@ from accelerate.utils import TorchDynamoPlugin
 
 from accel_ext import Accelerator, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
+from accel_ext.step.types import StepStats
 
 from . import results
 from .workloads import Workload
 
 GIB = 2**30
+GOAL_GIB = 27  # for the first case
 CASES = {
     "GPT-2 2.7B, 1 x 1024, fp16, compact, checkpointing": (Workload("gpt2-2.7b", 1, 1024, "fp16", 2), "compact", True),
     "GPT-2 124M, 60 x 1024, bf16, with accuracy": (Workload("gpt2", 60, 1024, "bf16", 2), "fp32", False),
 }
 
 
-def peak_on_gpu(work: Workload, layout: str, checkpointing: bool) -> int:
+def train(work: Workload, layout: str, checkpointing: bool) -> StepStats:
     AcceleratorState._reset_state(reset_partial_state=True)
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
     tuning = TorchDynamoPlugin(options={"coordinate_descent_tuning": True})
     policy = PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
-    accelerator = Accelerator(mixed_precision=work.precision, precision_policy=policy, dynamo_plugin=tuning)
-    with torch.device("cuda"):
+    on_cpu = work.device == "cpu"
+    accelerator = Accelerator(cpu=on_cpu, mixed_precision=work.precision, precision_policy=policy, dynamo_plugin=tuning)
+    with torch.device(work.device):
         model = transformers.AutoModelForCausalLM.from_config(work.config(), dtype=torch.float16).train()
     if checkpointing:
         enable_activation_checkpointing(model)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-5))
-    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, compile=True, capture=True)
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, compile=not on_cpu, capture=True)
     for batch in work.batches():
         step(batch)
+    return step.stats
+
+
+def peak_on_gpu(work: Workload, layout: str, checkpointing: bool) -> int:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    train(work, layout, checkpointing)
     return torch.cuda.max_memory_allocated()
 
 

@@ -24,6 +24,10 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
+def table_of(rows: dict[str, dict[str, Any]], hardware: str) -> str:
+    return _table(["on " + hardware, *next(iter(rows.values()))], ([name, *row.values()] for name, row in rows.items()))
+
+
 def _finished(runs: Runs) -> Runs:
     return {name: good for name, its in runs.items() if (good := [run for run in its if "error" not in run])}
 
@@ -80,7 +84,11 @@ def speed_table(workload: str, runs: Runs, hardware: str) -> str:
         rows.append(row + ([f"{median(run['flops'] for run in its) / peak:.0%}"] if peak else []))
     precision = "fp32" if work.precision == "no" else work.precision
     title = f"**{workload}**: {work.rows} x {work.tokens} tokens, {precision}, {len(runs['stock eager'])} runs each"
-    failures = [f"\n{name} did not run: {its[0]['error']}" for name, its in runs.items() if name not in finished]
+    failures = [
+        f"\n{name} did not run: {its[0]['error'].splitlines()[-1]}"
+        for name, its in runs.items()
+        if name not in finished
+    ]
     return "\n".join([title, "", _table(header + ["utilisation"] * bool(peak), rows), *failures])
 
 
@@ -108,12 +116,9 @@ def main() -> None:
                 f"### {content['hardware']}\n\n{versions}.\n\n![Speeds]({path.stem}.png)"
             )
             blocks["speed"] += [speed_table(name, runs, content["hardware"]) for name, runs in speeds.items()]
-        for section in ("memory", "quality", "overhead", "recipe", "bound"):
+        for section in ("memory", "quality", "overhead", "recipe", "bound", "counts"):
             if rows := content.get(section):
-                header = ["on " + content["hardware"], *next(iter(rows.values()))]
-                blocks.setdefault(section, []).append(
-                    _table(header, ([name, *row.values()] for name, row in rows.items()))
-                )
+                blocks.setdefault(section, []).append(table_of(rows, content["hardware"]))
     page = DOCS / "benchmarks.md"
     text = page.read_text()
     for section, parts in blocks.items():

@@ -21,12 +21,20 @@ def hardware(device: str) -> str:
     return f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores"
 
 
+def versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("torch", "accelerate", "transformers")}
+    return {"python": platform.python_version(), **packages}
+
+
 def record(folder: Path, device: str, section: str, name: str, values: dict[str, Any]) -> Path:
-    """Replace one entry of this hardware's file, and leave the others."""
-    path = folder / (re.sub(r"[^a-z0-9]+", "-", hardware(device).lower().replace("(r)", "")) + ".json")
+    return record_for(hardware(device), folder, section, name, values)
+
+
+def record_for(machine: str, folder: Path, section: str, name: str, values: dict[str, Any]) -> Path:
+    """Replace one entry of this machine's file, and leave the others."""
+    path = folder / (re.sub(r"[^a-z0-9]+", "-", machine.lower().replace("(r)", "")) + ".json")
     content = json.loads(path.read_text()) if path.exists() else {}
-    versions = {package: importlib.metadata.version(package) for package in ("torch", "accelerate", "transformers")}
-    content |= {"hardware": hardware(device), "versions": {"python": platform.python_version(), **versions}}
+    content |= {"hardware": machine, "versions": versions()}
     content.setdefault(section, {})[name] = values
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=1) + "\n")

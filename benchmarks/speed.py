@@ -5,6 +5,7 @@ python -m benchmarks.speed gpt2 --only "stock eager" eager compile capture both 
 """
 
 import argparse
+import importlib.util
 import math
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from . import report, results, turns
-from .contenders import CONTENDERS, NEED_A_GPU
+from .contenders import CONTENDERS, NEED_A_GPU, PACKAGES
 from .workloads import WORKLOADS
 
 
@@ -42,6 +43,13 @@ def compare(workload: str, contenders: list[str], repeats: int, deadline: float)
     return runs
 
 
+def faults(workload: str, runs: dict[str, list[dict[str, Any]]]) -> list[str]:
+    errors = ((name, run["error"]) for name, its in runs.items() for run in its if "error" in run)
+    crashes = [f"{workload}, {name}: {error.splitlines()[-1]}" for name, error in errors]
+    differing = report.disagreeing(workload, runs)
+    return crashes + [f"{workload}, {name}: its loss or gradient norm is not stock eager's" for name in differing]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
@@ -51,15 +59,16 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     args = parser.parse_args()
     deadline = time.monotonic() + args.budget
-    agreed = True
+    failures = []
     for name in args.workloads:
         work = WORKLOADS[name]
         chosen = args.only or [c for c in CONTENDERS if work.device == "cuda" or c not in NEED_A_GPU]
+        chosen = [c for c in chosen if args.only or importlib.util.find_spec(PACKAGES.get(c, "torch"))]
         runs = compare(name, list(dict.fromkeys(["stock eager", *chosen])), args.repeats, deadline)
         path = results.record(args.output, work.device, "speed", name, runs)
         print(report.speed_table(name, runs, results.hardware(work.device)), f"\nWritten to {path}")
-        agreed &= not report.disagreeing(name, runs)
-    sys.exit(0 if agreed else "A contender's loss or gradient norm differs from stock eager's.")
+        failures += faults(name, runs)
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":

@@ -56,8 +56,8 @@ class Runner:
         self._timer.cancel()
         with self._errors:
             self._errors.seek(0)
-            last_error = (self._errors.read().strip().splitlines() or [f"exit status {status}"])[-1]
-        self.result = json.loads(line) if status == 0 else {"error": "out of time" if timed_out else last_error[:160]}
+            errors = self._errors.read().strip() or f"exit status {status}"
+        self.result = json.loads(line) if status == 0 else {"error": "out of time" if timed_out else errors}
 
     @property
     def resident_bytes(self) -> int:

@@ -1,11 +1,17 @@
 """What is trained. Models are built from configs and batches from a seed, so no network is needed."""
 
+import dataclasses
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+# For each conversation: the tokens before its reply, and its tokens in all.
+_CHAT_LENGTHS = json.loads(Path(__file__).with_name("chat_lengths.json").read_text())["lengths"]
+_CHAT_TOKENS = 512  # with a smaller limit than this, the lengths shrink in proportion
 _QWEN = {"model_type": "qwen2", "vocab_size": 151936, "num_key_value_heads": 2, "tie_word_embeddings": True}
 SHAPES: dict[str, dict[str, Any]] = {
     "small-llama": {
@@ -47,10 +53,14 @@ class Workload:
     lora: bool = False
     accumulation: int = 1
     packed: bool = False
+    chat: bool = False  # examples of real lengths, padded to the longest of their batch
+    layers: int | None = None  # in place of the shape's own number
 
     @property
     def warm_up(self) -> int:
         """Updates before timing. Capture needs three calls, and two updates."""
+        if self.chat:  # long enough for a compiler to learn that lengths vary
+            return max(3, self.updates // 2)
         return 3 if self.accumulation == 1 else 2
 
     @property
@@ -58,7 +68,8 @@ class Workload:
         return max(1, self.updates // 30) if self.device == "cpu" else self.updates
 
     def config(self) -> Any:
-        return transformers.AutoConfig.for_model(**SHAPES[self.shape], bos_token_id=0, eos_token_id=0, use_cache=False)
+        shape = SHAPES[self.shape] | ({"num_hidden_layers": self.layers} if self.layers else {})
+        return transformers.AutoConfig.for_model(**shape, bos_token_id=0, eos_token_id=0, use_cache=False)
 
     def model(self) -> Any:
         torch.manual_seed(0)
@@ -75,6 +86,8 @@ class Workload:
         count = (self.warm_up + self.updates) * self.accumulation
         generator = torch.Generator().manual_seed(1)
         ids = torch.randint(1, 256, (count, self.rows, self.tokens), generator=generator)
+        if self.chat:
+            return [self._padded(rows, generator) for rows in ids]
         fields = {"input_ids": ids, "labels": ids}
         if self.packed:  # documents of 256 tokens on average
             starts, places = torch.rand(ids.shape, generator=generator) < 1 / 256, torch.arange(self.tokens)
@@ -83,8 +96,39 @@ class Workload:
         fields = {name: values.to(self.device) for name, values in fields.items()}
         return [{name: values[index] for name, values in fields.items()} for index in range(count)]
 
+    def _padded(self, ids: torch.Tensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
+        examples = torch.tensor(_CHAT_LENGTHS)[torch.randint(len(_CHAT_LENGTHS), (self.rows,), generator=generator)]
+        prompts, lengths = (examples * self.tokens // _CHAT_TOKENS).clamp(max=self.tokens).unsqueeze(2).unbind(1)
+        places = torch.arange(int(lengths.max()))
+        ids, real = ids[:, : len(places)], places < lengths
+        labels = ids.masked_fill(~real | (places < prompts), -100)
+        fields = {"input_ids": ids * real, "attention_mask": real.long(), "labels": labels}
+        return {name: values.to(self.device) for name, values in fields.items()}
 
-WORKLOADS = {
+    def timed_tokens(self) -> int:
+        """Padding does not count."""
+        timed = self.batches()[self.warm_up * self.accumulation :]
+        return sum(int(b["attention_mask"].sum()) if self.chat else b["input_ids"].numel() for b in timed)
+
+
+class _Workloads(dict[str, Workload]):
+    """Besides its own names, it answers to those that `variant` makes."""
+
+    def __missing__(self, name: str) -> Workload:
+        base, brace, changes = name.partition(" {")
+        if not brace:
+            raise KeyError(name)
+        return dataclasses.replace(self[base], **json.loads(brace + changes))
+
+
+def variant(name: str, **changes: Any) -> str:
+    """A name for the workload with some fields changed, which can be passed to another process."""
+    changes = {key: value for key, value in changes.items() if getattr(WORKLOADS[name], key) != value}
+    return f"{name} {json.dumps(changes)}" if changes else name
+
+
+WORKLOADS = _Workloads()
+WORKLOADS |= {
     "small-llama": Workload("small-llama", 4, 64, "no", 300, "cpu"),
     "distilgpt2": Workload("distilgpt2", 4, 256, "no", 5, "cpu"),
     "smollm2-cpu": Workload("smollm2", 1, 64, "no", 10, "cpu"),
@@ -95,6 +139,7 @@ WORKLOADS = {
     "gpt2": Workload("gpt2", 16, 1024, "bf16", 30),
     "qwen-0.5b": Workload("qwen-0.5b", 8, 1024, "bf16", 20),
     "qwen-0.5b-packed": Workload("qwen-0.5b", 8, 1024, "bf16", 20, packed=True),
+    "qwen-0.5b-chat": Workload("qwen-0.5b", 8, 512, "bf16", 100, chat=True),
     "qwen-0.5b-524k": Workload("qwen-0.5b", 16, 1024, "bf16", 2, accumulation=32),
     "qwen-1.5b-524k": Workload("qwen-1.5b", 8, 1024, "bf16", 2, accumulation=64),
 }

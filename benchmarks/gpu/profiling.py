@@ -1,0 +1,58 @@
+"""Where the time of our step goes: kernels by time, and the gaps in which the device waits."""
+
+import dataclasses
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.state import AcceleratorState
+
+from ..contenders import CONTENDERS
+from ..workloads import Workload
+
+_UPDATES = 5
+_SETTLING = 3  # after the warm-up, so that no check or recording is profiled
+
+
+class Span(NamedTuple):
+    start: float  # microseconds
+    end: float
+    name: str
+
+
+def summarise(spans: list[Span], updates: int) -> dict[str, Any]:
+    """Milliseconds per update. A gap is named after the kernel that ends it."""
+    busy: Counter[str] = Counter()
+    gaps: Counter[str] = Counter()
+    reached = min((span.start for span in spans), default=0)
+    for span in sorted(spans):
+        busy[span.name] += span.end - span.start  # type: ignore[assignment]
+        gaps[span.name] += max(span.start - reached, 0)  # type: ignore[assignment]
+        reached = max(reached, span.end)
+
+    def per_update(microseconds: float) -> float:
+        return round(microseconds / updates / 1e3, 3)
+
+    return {
+        "launches": len(spans) / updates,
+        "busy ms": per_update(busy.total()),
+        "idle ms": per_update(gaps.total()),
+        "kernels": [(name[:120], per_update(time)) for name, time in busy.most_common(40)],
+        "idle before": [(name[:120], per_update(time)) for name, time in gaps.most_common(10)],
+    }
+
+
+def profile(work: Workload, contender: str) -> dict[str, Any]:
+    work = dataclasses.replace(work, updates=_SETTLING + _UPDATES)
+    profiler, ticks = torch.profiler.profile(), iter(range(1, work.warm_up + work.updates + 1))
+
+    def tick(*_: Any) -> None:
+        if next(ticks) == work.warm_up + _SETTLING:
+            profiler.start()
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    CONTENDERS[contender](work, work.model(), tick)
+    profiler.stop()
+    events: Any = profiler.events()
+    kernels = (e for e in events if e.device_type.name == work.device.upper() and e.cpu_parent is None)
+    return summarise([Span(e.time_range.start, e.time_range.end, e.name) for e in kernels], _UPDATES)

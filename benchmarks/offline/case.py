@@ -1,0 +1,49 @@
+"""Run as a module on a described GPU: train one workload in one way, and print its counts."""
+
+import contextlib
+import json
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from ..contenders import CONTENDERS
+from ..workloads import WORKLOADS, Workload
+from . import described
+
+
+def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
+    """What our step would not run as it should."""
+    lines = step.explain().splitlines()
+    found = [line.strip() for line in lines if any(word in line for word in ("Graph break", "because", "obstacle"))]
+    if not counts["kernel"]:
+        found.append("attention runs on the math kernel")
+    if work.packed and torch.cuda.get_device_capability() >= (8, 0) and step._model.config.model_type != "gpt2":
+        found += ["packed attention uses a dense mask"] * ("flex" not in counts["kernel"])  # GPT-2 has dropout there
+    return found
+
+
+def count(work: Workload, contender: str) -> dict[str, Any]:
+    """The second update is counted. Under capture that one also has a rehearsal, so only its faults mean much."""
+    updates: list[dict[str, Any]] = []
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        # Each of these is how Inductor, or we, announce a slower path.
+        warnings.filterwarnings("error", "(.*does not support bfloat16|Attention uses a dense|.* falls back|The step)")
+
+        def tick(*_: Any) -> None:
+            stack.close()
+            updates.append(described.counts.take())
+            if len(updates) == 1:
+                stack.enter_context(described.BytesMoved())
+
+        step = CONTENDERS[contender](work, work.model(), tick)
+    faults = [] if step is None else fallbacks(step, work, updates[1])
+    if step is not None and contender.startswith("both") and step.stats.replays < work.updates:
+        faults.append(f"only {step.stats.replays} calls were replayed")
+    return {**updates[1], "built": len(described.counts.built), "faults": faults}
+
+
+if __name__ == "__main__":
+    described.install()
+    print("\n" + json.dumps(count(WORKLOADS[sys.argv[1]], sys.argv[2])))
