@@ -8,6 +8,7 @@ from .errors import DataError
 from .loading import Loader, Position, Update
 from .sources import Files, PythonDocs, Source, open_dataset
 from .splits import Splits
+from .stops import stop_tokens
 from .tokenizing import Encoder
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "Splits",
     "Update",
     "open_dataset",
+    "stop_tokens",
 ]

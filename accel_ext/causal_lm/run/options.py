@@ -45,6 +45,7 @@ class Options:
     model_type: str | None = _option(None, str, "train this architecture's default config from scratch")
     tokenizer_name: str | None = _option(None, str, "another tokenizer than the model's")
     chat_template: str | None = _option(None, str, "a Jinja file to use as the chat template")
+    eos_token: str | None = _option(None, str, "the token that ends a reply (default: inferred from the template)")
     trust_remote_code: bool = _option(False, truth, "run code from the model's repository")
     low_cpu_mem_usage: bool = _option(False, truth, "accepted; weights are always loaded this way")
 
