@@ -4,6 +4,7 @@ A `Source` gives documents, an `Encoder` makes them tokens, `Splits` lays those 
 the rows out as batches.
 """
 
+from .columns import NAMES as COLUMN_NAMES
 from .errors import DataError
 from .loading import Loader, Position, Update
 from .sources import Files, PythonDocs, Source, open_dataset
@@ -12,6 +13,7 @@ from .stops import stop_tokens
 from .tokenizing import Encoder
 
 __all__ = [
+    "COLUMN_NAMES",
     "DataError",
     "Encoder",
     "Files",

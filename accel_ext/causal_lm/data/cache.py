@@ -19,7 +19,8 @@ from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
 
-_FORMAT = 1  # Raise this with any change to how documents become tokens.
+_FORMAT = 2  # Raise this with any change to how documents become tokens.
+_FILES = ("tokens.bin", "bounds.bin", "continues.bin")
 
 
 @dataclass
@@ -52,44 +53,57 @@ def tokenize_once(source: Source, encoder: Encoder, cache_dir: Path, not_before:
                 _write(folder, source, encoder)
             index = json.loads((folder / "index.json").read_text())
             tokens, bounds = TokenFile(folder / "tokens.bin"), np.fromfile(folder / "bounds.bin", dtype=np.int64)
+            continues = np.fromfile(folder / "continues.bin", dtype=bool)
     except OSError as error:
         raise DataError(
             f"{cache_dir}: cannot keep the tokens here ({brief(error)}); pass another --cache_dir, or --streaming"
         ) from error
-    corpus = Corpus(tokens, bounds if chat else bounds[[0, -1]], chat)
-    return Tokenized(corpus, Tally(**index["tally"]), index["digest"], from_cache)
+    corpus = Corpus(tokens, bounds if chat else bounds[[0, -1]], chat, continues)
+    return Tokenized(corpus, Tally(**index["tally"]), index["digests"]["tokens.bin"], from_cache)
 
 
 def _is_whole(folder: Path, not_before: float) -> bool:
+    """Whether every byte is as it was written. A crash can leave a file at its size, but full of zeros."""
     try:
-        index = json.loads((folder / "index.json").read_text())
-        return index["made"] >= not_before and index["sizes"] == _sizes(folder)
-    except (FileNotFoundError, ValueError):
+        index = (folder / "index.json").read_bytes()
+        if (folder / "index.sha256").read_bytes() != hashlib.sha256(index).hexdigest().encode():
+            return False
+        entry = json.loads(index)
+        return entry["made"] >= not_before and entry["digests"] == _digests(folder)
+    except FileNotFoundError:
         return False
 
 
-def _sizes(folder: Path) -> list[int]:
-    return [(folder / name).stat().st_size for name in ("tokens.bin", "bounds.bin")]
+def _digests(folder: Path) -> dict[str, str]:
+    digests = {}
+    for name in _FILES:
+        with open(folder / name, "rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def _write(folder: Path, source: Source, encoder: Encoder) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # Unlinking leaves another run's open file whole; truncating would not.
     folder.mkdir()
-    tally, digest = Tally(), hashlib.sha256()
+    tally = Tally()
     try:
         with (
             open(folder / "tokens.bin", "wb") as tokens,
             open(folder / "bounds.bin", "wb") as bounds,
+            open(folder / "continues.bin", "wb") as continues,
             tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, leave=False, delay=0.5) as bar,
         ):
             bounds.write(np.int64(0).tobytes())
-            for stored in encoder.encode(source, tally):
-                tokens.write(stored.tobytes())
-                digest.update(stored.tobytes())
-                bounds.write(np.int64(tally.tokens).tobytes())
-                bar.update(len(stored))
-        index = {"made": time.time(), "sizes": _sizes(folder), "digest": digest.hexdigest(), "tally": asdict(tally)}
-        (folder / "index.json").write_text(json.dumps(index))  # Last, so an entry without it is unfinished.
+            for group in encoder.groups(source, tally):
+                for position, stored in enumerate(group):
+                    tokens.write(stored.tobytes())
+                    bounds.write(np.int64(tokens.tell() // stored.itemsize).tobytes())
+                    continues.write(bytes([position > 0]))
+                    bar.update(len(stored))
+        index = json.dumps({"made": time.time(), "digests": _digests(folder), "tally": asdict(tally)}).encode()
+        (folder / "index.json").write_bytes(index)
+        # Last, so an entry without it is unfinished.
+        (folder / "index.sha256").write_text(hashlib.sha256(index).hexdigest())
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -1,135 +1,193 @@
-"""Tokenise a conversation with any chat template, and find the assistant's tokens.
+"""From a conversation to examples whose labels are what the model must generate.
 
-Few templates mark the assistant's text, and some rewrite earlier turns as a conversation grows. So a reply is
-found by rendering the whole conversation again with a marker in the reply's place: what differs is the reply.
+Each reply follows the chat template's generation prompt for the conversation so far. Replies share an example for as
+long as each prompt goes on from the text before it. Where the template rewrites earlier turns, a new example begins.
 """
 
-import re
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import jinja2
 import numpy as np
 
-from .documents import Conversation, Message
-from .errors import DataError, brief
+from .cells import holds_text
+from .documents import Conversation
+from .errors import DataError
+from .labelling import Draft, Example, Labeller
+from .messages import Message, function_of
+from .reasoning import inline_reasoning
+from .replies import Replies, has_calls, has_words
+from .specials import Disguise, any_of, special_tokens
+from .stops import Stop, end_of_text, find_stops, token_id
+from .tally import Notes
+from .template import ANSWER, Refusal, Template
 
-_MARKER = "\U0010fffd"  # A private-use character, which no template touches.
-
-Span = tuple[int, int]
+_PLUMBING = ("tool_call_id", "id", "type")  # Keys of a message that many templates have no use for.
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any, prefix: list[int], parse_special_tokens: bool) -> None:
-        self._tokenizer, self._prefix, self._parse = tokenizer, prefix, parse_special_tokens
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = _any_of(special | set(tokenizer.all_special_tokens))
-        # While a template is rendered, the users' look-alikes of special tokens wear a disguise of equal length.
-        self._originals: dict[str, str] = {}
+    """Tokenises conversations. `prefix` starts an example that no template renders."""
 
-    def encode(self, chat: Conversation, limit: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the token ids, and which are trained on. Replies that start after `limit` tokens may go unmarked."""
+    def __init__(
+        self,
+        tokenizer: Any,
+        prefix: list[int],
+        parse_special_tokens: bool,
+        eos_token: str | None = None,
+        template_name: str = "the chat template",
+    ) -> None:
+        self._tokenizer, self._prefix, self._parse = tokenizer, prefix, parse_special_tokens
+        self._eos_token, self._template_name = eos_token, template_name
+        self._special = any_of(special_tokens(tokenizer))
+        self._template = Template(tokenizer)
+
+    @cached_property
+    def _labeller(self) -> Labeller:
         if not self._tokenizer.is_fast:
             raise DataError("chat data needs a tokenizer with a tokenizer.json; pass one with --tokenizer_name")
-        self._originals.clear()
-        messages, tools = self._disguise(chat.messages), self._disguise(chat.tools)
+        return Labeller(self._tokenizer)
+
+    @cached_property
+    def _stops(self) -> tuple[Stop, Stop]:
         if self._tokenizer.chat_template:
-            try:
-                return self._encode_with_template(messages, tools, chat.first_trained, limit)
-            except (jinja2.TemplateError, TypeError, ValueError) as error:
-                raise DataError(f"{chat.place}: the chat template refuses this example ({brief(error)})") from error
-        if chat.needs_template:
+            return find_stops(self._template, self._tokenizer, self._eos_token)
+        end_of_text(self._tokenizer, self._eos_token)
+        return (Stop(self._eos_token or self._tokenizer.eos_token),) * 2
+
+    @cached_property
+    def _stop_ids(self) -> set[int]:
+        return {token_id(self._tokenizer, stop.token) for stop in self._stops}
+
+    @cached_property
+    def _replies(self) -> Replies:
+        return Replies(self._template, self._stops)
+
+    def encode(self, chat: Conversation, limit: int) -> tuple[list[Example], bool]:
+        """Return the examples, and whether replies were left out because they start after `limit` tokens.
+
+        What there is to tell goes to `chat.notes`.
+        """
+        if not self._tokenizer.chat_template and not chat.pair:
             raise DataError(
                 f"{chat.place}: holds messages, but the tokenizer has no chat template; "
                 "use an instruct model, or pass --chat_template FILE"
             )
-        prompt, completion = (message["content"] for message in messages)
-        ids, offsets = self._tokenize(prompt + completion)
-        trained = _overlaps(offsets, (len(prompt), len(prompt + completion) + 1))
-        return self._with_eos(np.r_[self._prefix, ids], np.r_[[False] * len(self._prefix), trained])
+        disguise = Disguise(self._special)
+        rendered = chat.pair and self._is_rendered(*(message.content for message in chat.messages[-2:]))
+        if not self._parse:
+            messages = [self._disguised(message, disguise) for message in chat.messages]
+            chat = replace(chat, messages=messages, variables=disguise.hide(chat.variables))
+        if disguise.originals:
+            chat.notes.add("spelled_out", *disguise.originals.values())
+        if rendered:
+            chat.notes.add("rendered")
+        if rendered or not self._tokenizer.chat_template:
+            return [self._joined(chat, disguise)], False
+        try:
+            drafts, cut_short = self._drafts(chat, disguise, limit)
+        except Refusal as refusal:
+            raise DataError(f"{chat.place}: {self._template_name} {refusal}") from refusal
+        return [self._labelled(draft, chat, disguise, cut=True) for draft in drafts], cut_short
 
-    def _encode_with_template(
-        self, messages: list[Message], tools: Any, first_trained: int, limit: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        text = self._render(messages, tools)
-        ids, offsets = self._tokenize(text)
-        trained = np.zeros(len(ids), dtype=bool)
-        closing = self._closing()
-        for start, end in self._replies(text, messages, tools, first_trained):
-            if text.startswith(closing, end):
-                end += len(closing)
-            trained |= _overlaps(offsets, (start, end))
-            if trained[limit:].any():
-                break
-        if trained.any() and messages[-1]["role"] == "assistant" and not self._special.search(closing):
-            return self._with_eos(ids, trained)  # The template gives the model no token to stop on.
-        return ids, trained
+    def _drafts(self, chat: Conversation, disguise: Disguise, limit: int) -> tuple[list[Draft], bool]:
+        spelled = [self._template.spell(message) for message in chat.messages]
+        drafts: list[Draft] = []
+        checked, count_at = 0, float(limit)
+        for index, message in enumerate(chat.messages):
+            if message.role != "assistant" or not message.trained or _is_empty(message):
+                continue
+            try:
+                prompt = self._template.render(spelled[:index], True, **chat.variables)
+            except Refusal:
+                if any(earlier.role == "user" for earlier in chat.messages[:index]):
+                    raise
+                chat.notes.add("unprompted")
+                continue
+            # A prompt can shrink when the user speaks, as reasoning is dropped. After that, prompts only grow.
+            if drafts and len(prompt) > count_at and chat.messages[index - 1].role == "user":
+                if (tokens := self._labeller.count(prompt, disguise)) >= limit:
+                    return drafts, True
+                count_at = len(prompt) * limit / max(tokens, 1)
+            reply, stop = self._replies.find(spelled[:index], prompt, message, chat.variables, chat.notes)
+            _note_unwritten(chat, slice(checked, index + 1), prompt + reply)
+            checked = index + 1
+            if not drafts or not prompt.startswith(drafts[-1].text):
+                drafts.append(Draft(""))
+            drafts[-1].add(prompt, reply, stop.token)
+        if drafts:  # What the template writes after the last reply is read too, though nothing is learned from it.
+            whole = self._template.render(spelled, **chat.variables)
+            drafts[-1].text = whole if whole.startswith(drafts[-1].text) else drafts[-1].text
+        return drafts, False
 
-    def _replies(self, text: str, messages: list[Message], tools: Any, first: int) -> Iterator[Span]:
-        for index, message in enumerate(messages[first:], start=first):
-            if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls")):
-                marked = [*messages[:index], {"role": "assistant", "content": _MARKER}, *messages[index + 1 :]]
-                before, found, after = self._render(marked, tools).partition(_MARKER)
-                if found:
-                    start = _shared_start(text, before)
-                    yield start, len(text) - _shared_start(text[start:][::-1], after[::-1])
+    def _joined(self, chat: Conversation, disguise: Disguise) -> Example:
+        """A prompt and a completion as they are, with one BOS and one token to stop on."""
+        *others, prompt, completion = (message.content for message in chat.messages)
+        if others or chat.variables:
+            chat.notes.add("unwritten", *["a system message"] * bool(others), *map(repr, chat.variables))
+        ends = (self._stops[0].token, self._stops[1].token)
+        stop, text = next((end for end in ends if completion.rstrip().endswith(end)), None), completion.rstrip()
+        if stop is None:
+            stop, text = ends[0], completion + ends[0]
+        draft = Draft("")
+        draft.add(prompt, text, stop)
+        ids, trained = self._labelled(draft, chat, disguise, cut=False)
+        prefix = [] if ids[: len(self._prefix)].tolist() == self._prefix else self._prefix
+        return np.r_[prefix, ids].astype(np.int32), np.r_[[False] * len(prefix), trained].astype(bool)
 
-    def _closing(self) -> str:
-        """What the template puts after a reply, up to its end-of-turn token."""
-        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-        after = self._render(exchange, None).rpartition(_MARKER)[2]
-        return after[: token.end()] if (token := self._special.search(after)) else after
-
-    def _render(self, messages: list[Message], tools: Any) -> str:
-        return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
-
-    def _with_eos(self, ids: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.r_[ids, self._tokenizer.eos_token_id].astype(np.int32), np.r_[trained, True].astype(bool)
-
-    def _disguise(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return value if self._parse else self._special.sub(self._disguise_token, value)
-        if isinstance(value, list):
-            return [self._disguise(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self._disguise(item) for key, item in value.items()}
-        return value
-
-    def _disguise_token(self, token: re.Match[str]) -> str:
-        disguise = chr(0xF0000 + ord(token[0][0]) % 0xFFFE) + token[0][1:]
-        self._originals[disguise] = token[0]
-        return disguise
-
-    def _tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return ids, and each token's (start, end) in `text`."""
-        parts = [(text, False)]
-        if self._originals:
-            # Odd parts are the template's own special tokens. The rest is text, whatever it looks like.
-            disguised = _any_of(set(self._originals))
-            parts = [
-                (disguised.sub(lambda match: self._originals[match[0]], part), index % 2 == 0)
-                for index, part in enumerate(self._special.split(text))
-            ]
-        ids, offsets, at = [], [], 0
-        for part, as_text in parts:
-            encoded = self._tokenizer(
-                part, add_special_tokens=False, return_offsets_mapping=True, split_special_tokens=as_text, verbose=False
+    def _labelled(self, draft: Draft, chat: Conversation, disguise: Disguise, cut: bool) -> Example:
+        example, last_tokens, spanned = self._labeller.label(draft, disguise, cut)
+        if spanned:
+            chat.notes.add("cut_border" if cut else "border")
+        if not self._stop_ids.issuperset(last_tokens):
+            raise DataError(
+                f"{chat.place}: {self._stops[0].token!r} is not a token of its own after this reply, "
+                "so the model would not stop on it; pass a special token as --eos_token"
             )
-            ids += encoded["input_ids"]
-            offsets += [(at + start, at + end) for start, end in encoded["offset_mapping"]]
-            at += len(part)
-        return np.array(ids, dtype=np.int32), np.array(offsets, dtype=np.int64).reshape(-1, 2)
+        return example
+
+    def _is_rendered(self, prompt: str, completion: str) -> bool:
+        """Whether a prompt already has the template's frame around its question."""
+        if not self._tokenizer.chat_template:
+            return False
+        if self._parse and self._special.match(prompt.lstrip()):
+            return True
+        opened = self._special.match(prompt.lstrip())
+        return any(prompt.rstrip().endswith(end) or (opened and end in prompt + completion) for end in self._headers)
+
+    @cached_property
+    def _headers(self) -> list[str]:
+        """What the template writes between a question and its reply, if that has a special token in it."""
+        before_reply = self._template.trial(Message("assistant", [ANSWER])).partition(ANSWER)[0]
+        headers = (self._template.trial(prompt=True), before_reply)
+        return [header.strip() for header in headers if self._special.search(header)]
+
+    def _disguised(self, message: Message, disguise: Disguise) -> Message:
+        parts = disguise.hide(message.parts)
+        inline = inline_reasoning(message.content) if message.role == "assistant" else None
+        if inline and inline.opening and inline.closing[2:] in self._template.source:
+            # These tags are the template's own way to hold reasoning, whether or not they are special tokens.
+            parts = [inline.opening + disguise.hide(inline.thought) + inline.closing + disguise.hide(inline.answer)]
+        reasoning, calls, extra = disguise.hide([message.reasoning, message.calls, message.extra])
+        return Message(message.role, parts, reasoning, calls, extra, message.trained)
 
 
-def _shared_start(one: str, other: str) -> int:
-    if one.startswith(other):
-        return len(other)
-    return next((index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))
+def _is_empty(message: Message) -> bool:
+    return not (message.content.strip() or message.calls or message.reasoning or message.extra.get("function_calls"))
 
 
-def _any_of(tokens: set[str]) -> re.Pattern[str]:
-    return re.compile("(" + "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) + ")")
-
-
-def _overlaps(offsets: np.ndarray, span: Span) -> np.ndarray:
-    return (offsets[:, 1] > span[0]) & (offsets[:, 0] < span[1])
+def _note_unwritten(chat: Conversation, span: slice, text: str) -> None:
+    """Tell what the template left out of `text`, of the messages that it is the first to hold."""
+    notes: Notes = chat.notes
+    if span.start == 0:
+        names = [function_of(tool).get("name") for tool in chat.variables.get("tools", ())]
+        if not has_words(text, names):
+            notes.add("unwritten", "the list of tools")
+    for message in chat.messages[span]:
+        if message.role != "assistant" and not has_words(text, message.parts):
+            notes.add("unwritten", f"a {message.role} message")
+        if message.calls and not has_calls(text, message):
+            notes.add("unwritten", "an earlier tool call")
+        for key, value in message.extra.items():
+            plumbing = key in _PLUMBING or (key, message.role) == ("name", "tool")
+            if not plumbing and holds_text(value) and not has_words(text, value):
+                notes.add("unused_keys", repr(key))

@@ -2,14 +2,16 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .documents import Document, Text, find_columns, to_document
+from .columns import Cells, Columns
+from .documents import Document, Text
 from .errors import DataError, brief
 from .files import find_files, format_of
+from .layouts import to_document
 from .readers import Record, read_records, read_text
 from .tally import Tally
 
@@ -46,7 +48,10 @@ class PythonDocs(Source):
 
 
 class Files(Source):
-    """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row."""
+    """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row.
+
+    `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`.
+    """
 
     def __init__(
         self,
@@ -55,22 +60,27 @@ class Files(Source):
         text_column: str | None = None,
         encoding: str = "utf-8",
         keep_linebreaks: bool = True,
+        columns: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(", ".join(names))
         self.paths, self.passed_over = find_files(names)
         self.text_column, self.encoding, self.keep_linebreaks = text_column, encoding, keep_linebreaks
+        self.columns = dict(columns or {})
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         for path in self.passed_over:
             tally.note("other_files", str(path))
+        columns = Columns(self.text_column, self.columns)
         for path in self.paths:
             if format_of(path) == "text":
-                yield from self._text_file(path, tally)
-            else:
-                records = read_records(path, self.encoding, lambda names: bool(find_columns(names, self.text_column)))
-                yield from _documents_in(records, str(path), self.text_column, tally)
+                yield from self.text_file(path, tally)
+                continue
+            records = read_records(path, self.encoding, columns.fit)
+            if format_of(path) == "parquet":
+                records = ((place, _without_filled_nulls(row)) for place, row in records)
+            yield from _documents_in(records, str(path), columns, tally)
 
-    def _text_file(self, path: Path, tally: Tally) -> Iterator[Document]:
+    def text_file(self, path: Path, tally: Tally) -> Iterator[Text]:
         if not any(piece.strip() for piece in read_text(path, self.encoding)):
             tally.note("empty_files", str(path))
             return
@@ -79,7 +89,7 @@ class Files(Source):
 
     def version(self) -> Any:
         passed_over = [str(path) for path in self.passed_over]
-        return [_stamps(self.paths), passed_over, self.text_column, self.encoding, self.keep_linebreaks]
+        return [_stamps(self.paths), passed_over, self.text_column, self.columns, self.encoding, self.keep_linebreaks]
 
 
 @dataclass
@@ -88,11 +98,13 @@ class Split(Source):
 
     rows: Any
     text_column: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
 
     def documents(self, tally: Tally) -> Iterator[Document]:
-        return _documents_in(self._records(), self.name, self.text_column, tally)
+        records = ((place, _without_filled_nulls(row, self.rows.features)) for place, row in self.records())
+        return _documents_in(records, self.name, Columns(self.text_column, self.columns), tally)
 
-    def _records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         try:
             for number, row in enumerate(self.rows, start=1):
                 yield f"{self.name}, row {number}", row
@@ -100,11 +112,17 @@ class Split(Source):
             raise DataError(f"{self.name}: cannot be read ({brief(error)})") from error
 
     def version(self) -> Any:
-        return [self.name, _stamps(Path(file["filename"]) for file in self.rows.cache_files), self.text_column]
+        files = _stamps(Path(file["filename"]) for file in self.rows.cache_files)
+        return [self.name, files, self.text_column, self.columns]
 
 
 def open_dataset(
-    name: str, config_name: str | None = None, *, text_column: str | None = None, streaming: bool = False
+    name: str,
+    config_name: str | None = None,
+    *,
+    text_column: str | None = None,
+    streaming: bool = False,
+    columns: Mapping[str, str] | None = None,
 ) -> tuple[Split, Split | None]:
     """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
     import datasets
@@ -116,7 +134,9 @@ def open_dataset(
             f"{name}: cannot load this data set ({brief(error.__cause__ or error)}); "
             "check --dataset_name and --dataset_config_name, or pass files with --train_file"
         ) from error
-    found = {split: Split(f"{name} ({split})", rows, text_column) for split, rows in splits.items()}
+    found = {
+        split: Split(f"{name} ({split})", rows, text_column, dict(columns or {})) for split, rows in splits.items()
+    }
     # Chat data sets often call it `train_sft`.
     for_training = ["train"] if "train" in found else [split for split in found if split.startswith("train")]
     if not for_training:
@@ -129,17 +149,39 @@ def _stamps(paths: Iterable[Path]) -> list[Any]:
     return [[str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths]
 
 
-def _documents_in(records: Iterator[Record], name: str, text_column: str | None, tally: Tally) -> Iterator[Document]:
+def _without_filled_nulls(row: dict[str, Any], features: Any = None) -> dict[str, Any]:
+    """Arrow gives each nested object the keys of all the others, as nulls. `features` are a data set's types."""
+    return {name: _without_nulls(value, features and features.get(name)) for name, value in row.items()}
+
+
+def _without_nulls(value: Any, feature: Any) -> Any:
+    if type(feature).__name__ == "Json":  # Stored as JSON text, so its nulls are the user's own.
+        return value
+    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        return [_without_nulls(item, getattr(feature, "feature", None)) for item in value]
+    if isinstance(value, dict):
+        types = feature if isinstance(feature, dict) else {}
+        is_message = "role" in value and "content" in value and value["role"] in ("assistant", "user", "tool")
+        kept = {key: item for key, item in value.items() if item is not None or (is_message and key == "content")}
+        return {key: _without_nulls(item, types.get(key)) for key, item in kept.items()}
+    return value
+
+
+def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally: Tally) -> Iterator[Document]:
     head = list(itertools.islice(records, _ROWS_TO_FIND_A_COLUMN))
     if not head:
         tally.note("empty_files", name)
-    elif not any(find_columns(row, text_column, place) for place, row in head):
-        wanted = repr(text_column) if text_column else "text, messages, or prompt and completion"
+    elif not any(columns.fit(row, place) for place, row in head):
         seen = list(dict.fromkeys(column for _, row in head for column in row))
-        raise DataError(f"{name}: no column is named {wanted}; choose one of {seen!r:.300} with --text_column")
+        if columns.text_column:
+            raise DataError(
+                f"{name}: no column is named {columns.text_column!r}; choose one of {seen!r:.300} with --text_column"
+            )
+        raise DataError(
+            f"{name}: no column is named text, messages, prompt and completion, or as in another known layout; "
+            f"for plain text choose one of {seen!r:.300} with --text_column, "
+            "and for questions and answers pass --columns prompt=NAME completion=NAME"
+        )
     for place, row in itertools.chain(head, records):
-        columns = find_columns(row, text_column, place)
-        if columns and (document := to_document(place, row, columns)):
+        if document := to_document(Cells(place, row, columns), tally):
             yield document
-        else:
-            tally.note("blank_rows", place)

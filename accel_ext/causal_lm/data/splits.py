@@ -12,6 +12,7 @@ from .cache import Tokenized, default_cache_dir, tokenize_once
 from .corpus import Corpus
 from .errors import DataError
 from .packing import Row, Rows
+from .released import released_digest
 from .sources import Source
 from .streaming import windows
 from .tally import Tally
@@ -40,6 +41,8 @@ class Splits:
         not_before: float = 0.0,
     ) -> None:
         self._source, self._encoder, self.streaming = train, encoder, streaming
+        self._sources = [source for source in (train, validation) if source is not None]
+        self._streamed_labels: set[int] = set()
         self.block_size, self.pad_id = encoder.block_size, encoder.eos
         self.chat = holds_chat(train)
         if validation is not None and holds_chat(validation) != self.chat:
@@ -50,7 +53,7 @@ class Splits:
                 return _first_window(source, encoder)
             return tokenize_once(source, encoder, cache_dir or default_cache_dir(), not_before)
 
-        self.read = [(source.name, read(source)) for source in (train, validation) if source is not None]
+        self.read = [(source.name, read(source)) for source in self._sources]
         train_corpus, held_out_corpus = self.read[0][1].corpus, self.read[-1][1].corpus
         if validation is None:
             held_out_corpus, train_corpus = train_corpus.split(
@@ -61,6 +64,18 @@ class Splits:
         self.digest = "+".join(tokenized.digest[:16] for _, tokenized in self.read)
         # What reading the training data has met so far. A stream adds to it as it goes.
         self.tally = self.read[0][1].tally
+
+    def label_ids(self) -> set[int]:
+        """The ids of the tokens that are labels in the training rows. For a stream, in what has been read so far.
+
+        This reads the stored tokens once, and tokenises nothing.
+        """
+        return self._corpora[0].label_ids() | self._streamed_labels
+
+    def released_digest(self) -> str | None:
+        """The `digest` that version 0.1.0 gave this data, or None if it could not read it. This tokenises it again."""
+        digests = [released_digest(source, self._encoder, self.streaming) for source in self._sources]
+        return "+".join(digest[:16] for digest in digests if digest) if all(digests) else None
 
     def lay_out(self, pack: bool) -> None:
         """Make the rows, with chat examples packed or one to a row. This tokenises nothing."""
@@ -85,9 +100,11 @@ class Splits:
     def _windows(self) -> Iterator[Rows]:
         tally = Tally()
         later = itertools.islice(windows(self._source, self._encoder, tally), 1, None)
-        for rows in read_ahead(itertools.chain([self.train], map(self._rows, later))):
+        laid_out = ((self._rows(window), window.label_ids()) for window in later)
+        for rows, labels in read_ahead(itertools.chain([(self.train, set[int]())], laid_out)):
             if tally.tokens > self.tally.tokens:
                 self.tally = tally
+            self._streamed_labels = self._streamed_labels | labels  # A new set, since another thread may read it.
             yield rows
 
 
@@ -100,11 +117,13 @@ def _first_window(source: Source, encoder: Encoder) -> Tokenized:
 
 
 def _held_out_size(corpus: Corpus, percent: float, name: str) -> int:
-    """How many examples, or tokens of plain text, to hold out."""
-    total, (least, unit) = len(corpus), (1, "examples") if corpus.chat else (MIN_TOKENS, "tokens")
+    """How many examples, or tokens of plain text, to hold out. The examples of one conversation stay together."""
+    starts = np.flatnonzero(~corpus.continues)
+    total, least, unit = (len(starts), 1, "examples") if corpus.chat else (len(corpus), MIN_TOKENS, "tokens")
     if total < 2 * least:
         raise DataError(
             f"{name}: needs at least {2 * least} {unit} to train and to hold some out, but has {total}; "
             "add data, or pass --validation_file"
         )
-    return min(max(round(total * percent / 100), least), total - least)
+    size = min(max(round(total * percent / 100), least), total - least)
+    return int(starts[size]) if corpus.chat else size

@@ -1,6 +1,5 @@
 """Find the tokens that end an assistant's turn, from what a chat template writes after a reply."""
 
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from .errors import DataError
 from .messages import Message
 from .specials import any_of, special_tokens
-from .template import ANSWER, CALL, FOLLOW_UP, NAME, RESULT, THOUGHT, TOOL_RESULT, TOOLS, VALUE, Template
+from .template import ANSWER, CALL, FOLLOW_UP, NAME, RESULT, THOUGHT, TOOL_RESULT, TOOLS, VALUE, Template, shared_start
 
 
 @dataclass(frozen=True)
@@ -70,14 +69,16 @@ def find_stops(template: Template, tokenizer: Any, eos_token: str | None) -> tup
         )
     last = whole.rpartition(ANSWER)[2]
     earlier = _between(template.trial(reply, Message("user", [FOLLOW_UP]), prompt=True), ANSWER, FOLLOW_UP)
-    always_prompts = whole == template.trial(reply, prompt=True)
+    # The assistant's header, whose tokens open a turn. Some templates write it unasked, after every conversation.
+    prompt = template.trial(prompt=True)
+    header = prompt[len(shared_start(prompt, template.trial())) :] or prompt
 
     # Some tokenizers do not flag their end-of-turn token as special.
     special = any_of(special_tokens(tokenizer))
     added = any_of({token for token in tokenizer.get_added_vocab() if token.strip()})
     inferred = (
-        _closing(special, last, earlier, tokenizer.eos_token, always_prompts)
-        or _closing(added, last, earlier, tokenizer.eos_token, always_prompts)
+        _closing(special, last, earlier, tokenizer.eos_token, header)
+        or _closing(added, last, earlier, tokenizer.eos_token, header)
         or _opening_of_next(special, last, earlier)
         or _opening_of_next(added, last, earlier)
     )
@@ -92,16 +93,18 @@ def find_stops(template: Template, tokenizer: Any, eos_token: str | None) -> tup
     return plain, after_call or plain
 
 
-def _closing(tokens: re.Pattern[str], last: str, earlier: str, eos: str | None, always_prompts: bool) -> Stop | None:
+def _closing(tokens: re.Pattern[str], last: str, earlier: str, eos: str | None, header: str) -> Stop | None:
     """The token that ends a reply, given what follows the last reply and what follows an earlier one."""
     found = tokens.findall(last)
     if not found:
         return None
     # What only the last reply has ends the whole text, and not the turn.
-    shared = tokens.findall(os.path.commonprefix([last, earlier]))
+    shared = tokens.findall(shared_start(last, earlier))
     if eos in shared:
         return Stop(str(eos))
-    return Stop(shared[-1] if shared and not always_prompts else found[0])
+    # A token that is part of the header, or that a role's name follows, opens the next turn.
+    closing = [token for token in shared if token not in header and not re.search(re.escape(token) + r"\w", last)]
+    return Stop(closing[-1] if closing else found[0])
 
 
 def _opening_of_next(tokens: re.Pattern[str], last: str, earlier: str) -> Stop | None:
@@ -112,16 +115,17 @@ def _opening_of_next(tokens: re.Pattern[str], last: str, earlier: str) -> Stop |
 
 
 def _after_call(template: Template, special: re.Pattern[str], added: re.Pattern[str], plain: Stop) -> Stop | None:
-    """What ends a tool call, if that is not what ends a plain reply."""
+    """What ends a tool call, unless the template ends it as it does a plain reply."""
     call = Message("assistant", [], calls=[CALL])
     _, written, last = template.trial(call, tools=TOOLS).rpartition(VALUE)
     if not written or plain.token in last:
         return None
     earlier = _between(template.trial(call, TOOL_RESULT, prompt=True, tools=TOOLS), VALUE, RESULT)
     second = CALL | {"id": "call00002", "function": {"name": NAME, "arguments": {"key": THOUGHT}}}
-    between_calls = _between(
-        template.trial(Message("assistant", [], calls=[CALL, second]), tools=TOOLS), VALUE, THOUGHT
-    )
+    two_calls = template.trial(Message("assistant", [], calls=[CALL, second]), tools=TOOLS)
+    between_calls, after_two = _between(two_calls, VALUE, THOUGHT), two_calls.partition(THOUGHT)[2]
+    if plain.token in after_two and after_two.startswith(last):  # The template closes only a list of several calls.
+        return Stop(plain.token, after_two[len(last) : after_two.index(plain.token)])
     for tokens in (special, added):
         # A token that closes each of several calls does not end the turn.
         if (found := tokens.findall(last)) and last.rstrip().endswith(found[-1]) and found[-1] not in between_calls:

@@ -6,9 +6,10 @@ Given the wrong form, many write nothing and raise nothing. So each form is trie
 
 import itertools
 import json
+import os
 import re
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -35,26 +36,40 @@ class Refusal(Exception):
     """The template cannot be used for a conversation. The message goes on from "the chat template ..."."""
 
 
+class CallForm(NamedTuple):
+    """One way to hand a tool call to a template."""
+
+    nested: bool  # The name and the arguments stand under "function".
+    as_text: bool  # The arguments are JSON text.
+    null_content: bool  # A message with no content has None, and not an empty string.
+
+
 class Template:
     """A tokenizer's chat template."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         named = tokenizer.chat_template
-        self.source: str = "".join(named.values()) if isinstance(named, dict) else named
+        self.source: str = "".join(named.values()) if isinstance(named, dict) else named or ""
+        self._last: tuple[Any, str] = (None, "")
         self._joins: dict[str, bool] = {}
-        self._call_forms: dict[tuple[bool, bool, bool], bool] = {}
+        self._call_endings: dict[CallForm, str | None] = {}
 
     def render(self, messages: list[Spelled], prompt: bool = False, **variables: Any) -> str:
         """The conversation as text, followed by the generation prompt if `prompt`."""
+        request = (messages, prompt, variables)
+        if request == self._last[0]:  # A whole conversation is asked for again, just after its last reply.
+            return self._last[1]
         try:
-            return self._tokenizer.apply_chat_template(
+            (text,) = self._tokenizer.apply_chat_template(
                 [messages], add_generation_prompt=prompt, tokenize=False, **variables
-            )[0]
+            )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise Refusal(
                 f"refuses this example ({brief(error):.300}); change the example, or pass another --chat_template"
             ) from error
+        self._last = (request, text)
+        return text
 
     def trial(self, *messages: Message, prompt: bool = False, **variables: Any) -> str:
         """What the template writes after a made-up question that `messages` follow. Empty if it refuses them."""
@@ -86,10 +101,10 @@ class Template:
         if message.calls:
             nested, null = "function" in message.calls[0], not message.parts
             nulls = (False,) if message.content else (null, not null)
-            forms = itertools.product((nested, not nested), (False, True), nulls)
-            nested, as_text, null = next(filter(self._writes_calls, forms), (nested, False, False))
-            spelled["tool_calls"] = [_call(call, nested, as_text) for call in message.calls]
-            if null:
+            forms = map(CallForm._make, itertools.product((nested, not nested), (False, True), nulls))
+            form = next(filter(self._writes_calls, forms), CallForm(nested, False, False))
+            spelled["tool_calls"] = [_call(call, form) for call in message.calls]
+            if form.null_content:
                 spelled["content"] = None
         return spelled
 
@@ -112,15 +127,27 @@ class Template:
             self._joins[role] = FOLLOW_UP in text and THOUGHT in text and not _shows_parts(text)
         return self._joins[role]
 
-    def _writes_calls(self, form: tuple[bool, bool, bool]) -> bool:
-        if form not in self._call_forms:
-            nested, as_text, null = form
-            content = None if null else self._content(Message("assistant", []))
-            message = {"role": "assistant", "content": content, "tool_calls": [_call(CALL, nested, as_text)]}
+    def _writes_calls(self, form: CallForm) -> bool:
+        ending = self._after_call(form)
+        # Some templates write the end of a turn only along with its content.
+        cut_short = len(ending or "") < len(self._after_call(form._replace(null_content=False)) or "")
+        return ending is not None and not cut_short
+
+    def _after_call(self, form: CallForm) -> str | None:
+        """What follows the arguments of a tool call in this form, or None if the call is not written."""
+        if form not in self._call_endings:
+            content = None if form.null_content else self._content(Message("assistant", []))
+            message = {"role": "assistant", "content": content, "tool_calls": [_call(CALL, form)]}
             text = self._attempt([*self._opening[0], message], tools=TOOLS).rpartition(QUESTION)[2]
             as_python = "None" in text or repr({"key": VALUE}) in text
-            self._call_forms[form] = NAME in text and VALUE in text and not as_python
-        return self._call_forms[form]
+            written = NAME in text and VALUE in text and not as_python
+            self._call_endings[form] = text.rpartition(VALUE)[2] if written else None
+        return self._call_endings[form]
+
+
+def shared_start(one: str, other: str) -> str:
+    """The longest text that both start with."""
+    return os.path.commonprefix([one, other])  # noqa: RUF071 (these are not paths)
 
 
 def _parts(texts: list[str]) -> list[dict[str, str]]:
@@ -132,14 +159,14 @@ def _shows_parts(text: str) -> bool:
     return bool(re.search(r"""["']text\\?["']: ?\\?["']zq""", text))
 
 
-def _call(call: Call, nested: bool, as_text: bool) -> Call:
+def _call(call: Call, form: CallForm) -> Call:
     function = function_of(call)
-    if as_text:
+    if form.as_text:
         function = function | {"arguments": json.dumps(function.get("arguments", {}), ensure_ascii=False)}
     if "function" in call:
         outer = {key: value for key, value in call.items() if key != "function"}
-        return call | {"type": call.get("type", "function"), "function": function} if nested else outer | function
-    if not nested:
+        return call | {"type": call.get("type", "function"), "function": function} if form.nested else outer | function
+    if not form.nested:
         return function
     outer = {key: value for key, value in call.items() if key not in ("name", "arguments")}
     return outer | {"type": "function", "function": {"name": call["name"], "arguments": function.get("arguments", {})}}

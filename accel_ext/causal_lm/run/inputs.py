@@ -13,10 +13,13 @@ from .options import Options
 
 def open_sources(options: Options) -> tuple[Source, Source | None]:
     """Return the training source, and the validation source if there is one."""
+    columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
 
     def files(names: tuple[str, ...]) -> Files:
         keep = not options.no_keep_linebreaks
-        return Files(names, text_column=options.text_column, encoding=options.encoding, keep_linebreaks=keep)
+        return Files(
+            names, text_column=options.text_column, encoding=options.encoding, keep_linebreaks=keep, columns=columns
+        )
 
     validation = files(options.validation_file) if options.validation_file else None
     if options.dataset_name:
@@ -25,6 +28,7 @@ def open_sources(options: Options) -> tuple[Source, Source | None]:
             options.dataset_config_name,
             text_column=options.text_column,
             streaming=options.streaming,
+            columns=columns,
         )
         return train, validation or its_validation
     return files(options.train_file) if options.train_file else PythonDocs(), validation
@@ -39,6 +43,8 @@ def load_data(
         choose_block_size(options, config),
         vocab_size=vocabulary_size(options, config, tokenizer),
         parse_special_tokens=options.parse_special_tokens,
+        eos_token=options.eos_token,
+        template_name=options.chat_template,
     )
     return Splits(
         *sources,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .values import encoding, integer, interval, number, one_of, size, truth
+from .values import column, encoding, integer, interval, number, one_of, size, truth
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -59,6 +59,7 @@ class Options:
     )
     max_eval_samples: int | None = _option(None, integer(1), "evaluate on at most this many rows", fixed=True)
     text_column: str | None = _option(None, str, "the column that holds the text or the messages")
+    columns: tuple[str, ...] = _option((), column, "the data's own names for columns, such as prompt=question")
     encoding: str = _option("utf-8", encoding, "the encoding of local files")
     no_keep_linebreaks: bool = _option(False, truth, "remove the line breaks of text files")
     parse_special_tokens: bool = _option(False, truth, "read text such as <|endoftext|> as that special token")
@@ -74,7 +75,7 @@ class Options:
     gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update", fixed=True)
     learning_rate: float = _option(5e-5, number(), "AdamW's peak rate", fixed=True)
     weight_decay: float = _option(0.0, number(), "for all weights but norms and biases", fixed=True)
-    max_grad_norm: float = _option(1.0, number(), "clip gradients to this norm; 0 turns clipping off")
+    max_grad_norm: float = _option(1.0, number(), "clip gradients to this norm; 0 turns clipping off", fixed=True)
     lr_scheduler_type: str = _option("linear", _SCHEDULES, "the schedule", fixed=True)
     num_warmup_steps: int = _option(0, integer(0), "updates of warm-up", fixed=True)
     num_train_epochs: int = _option(3, integer(1), "passes over the data")

@@ -11,7 +11,7 @@ import yaml
 
 from .errors import RecipeError, brief
 from .options import DEFAULT_MODEL, DEMO, REFUSED, Options
-from .values import truth
+from .values import column, truth
 
 _FIELDS = {option.name: option for option in fields(Options)}
 _COMMA_LISTS = ("lora_target_modules", "lora_modules_to_save", "freeze", "report_to")
@@ -108,6 +108,10 @@ def _read_config(name: str, configs: Path | None) -> dict[str, Any]:
 
 
 def _convert(option: str, node: yaml.Node) -> Any:
+    if option == "columns" and isinstance(node, yaml.MappingNode):
+        if not all(isinstance(side, yaml.ScalarNode) for pair in node.value for side in pair):
+            raise argparse.ArgumentTypeError("expected lines of the form `prompt: question`")
+        return [column(f"{name.value}={own.value * (own.tag != _YAML_NULL)}") for name, own in node.value]
     many = _FIELDS[option].default == ()
     items = node.value if many and isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
@@ -130,7 +134,9 @@ def _completed(options: Options) -> Options:
 def _checked(options: Options) -> Options:
     from_scratch = options.model_name_or_path is None
     stray = [name for name in _LORA_OPTIONS if getattr(options, name) and not options.lora_rank]
+    mapped = [pair.partition("=")[0] for pair in options.columns]
     for wrong, message in (
+        (len(set(mapped)) < len(mapped), f"--columns gives a name twice, in {' '.join(options.columns)}; remove one"),
         (options.train_file and options.dataset_name, "pass --train_file or --dataset_name, not both"),
         (options.dataset_config_name and not options.dataset_name, "--dataset_config_name needs --dataset_name"),
         (

@@ -6,6 +6,8 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
+from ..data import COLUMN_NAMES
+
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -66,6 +68,18 @@ def encoding(text: str) -> str:
     except LookupError:
         raise ArgumentTypeError(f"expected a text encoding such as utf-8, cp1252 or utf-16, not {text!r}") from None
     return codecs.lookup(text).name
+
+
+def column(text: str) -> str:
+    """`NAME=COLUMN`, where `NAME` is a column of one of the known layouts. An empty `COLUMN` ignores that column."""
+    name, equals, own = text.partition("=")
+    if not equals or name.strip().lower() not in COLUMN_NAMES:
+        raise ArgumentTypeError(
+            f"expected NAME=COLUMN, such as prompt=question, not {text!r}; NAME is one of {', '.join(COLUMN_NAMES)}"
+        )
+    if re.search(rf"[,; ]({'|'.join(COLUMN_NAMES)})=", own):
+        raise ArgumentTypeError(f"expected one NAME=COLUMN, not {text!r}; give each as a value of its own")
+    return f"{name.strip().lower()}={own.strip()}"
 
 
 def size(text: str) -> int:

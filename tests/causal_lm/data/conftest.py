@@ -3,7 +3,7 @@ import pytest
 
 from accel_ext.causal_lm.data import Encoder, Files, Splits
 from accel_ext.causal_lm.data.tally import Tally
-from tests.causal_lm.data.support import make_tokenizer
+from tests.causal_lm.data.support import make_tokenizer, write_jsonl
 
 
 @pytest.fixture
@@ -20,11 +20,17 @@ def tally():
 def read(tokenizer, tally):
     """The stored tokens of some files, end to end."""
 
-    def read(*names, block_size=256, parse_special_tokens=False, **options):
-        encoder = Encoder(tokenizer, block_size, parse_special_tokens=parse_special_tokens)
+    def read(*names, block_size=256, parse_special_tokens=False, eos_token=None, tokenizer=tokenizer, **options):
+        encoder = Encoder(tokenizer, block_size, parse_special_tokens=parse_special_tokens, eos_token=eos_token)
         return np.concatenate(list(encoder.encode(Files([str(name) for name in names], **options), tally))).tolist()
 
     return read
+
+
+@pytest.fixture
+def encode(read, tmp_path):
+    """The stored tokens of some records."""
+    return lambda *records, **options: read(write_jsonl(tmp_path / "chat.jsonl", records), **options)
 
 
 @pytest.fixture

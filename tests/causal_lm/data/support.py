@@ -1,6 +1,7 @@
 """A tokenizer that needs no download, and the sample files."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 ODD_FILES = Path(__file__).parents[2] / "data" / "odd-files"
+CHAT_CASES = ODD_FILES.with_name("chat-cases")
 CLEAN_TEXT = (ODD_FILES / "clean.txt").read_text(encoding="utf-8")
 CLEAN_ROWS = [json.loads(line)["text"] for line in (ODD_FILES / "clean.jsonl").read_text("utf-8").splitlines()]
 
@@ -46,6 +48,16 @@ def make_tokenizer(chat_template=CHATML):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def trained(tokenizer, stored):
+    """The text of each run of labels."""
+    runs = itertools.groupby(stored, key=lambda token: token >= 0)
+    return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
 
 
 def exchange(*turns):

@@ -1,27 +1,13 @@
-import itertools
 import random
 
 import pytest
 from transformers import AutoTokenizer
 
 from accel_ext.causal_lm.data import DataError, Encoder, Files
-from tests.causal_lm.data.support import CHATML, exchange, write_jsonl
+from tests.causal_lm.data.oracle import ids
+from tests.causal_lm.data.support import CHATML, exchange, trained, write_jsonl
 
 TALK = exchange("assistant", "assistant\nuser", "Say it again: naïve", " naïve\n")
-
-
-@pytest.fixture
-def encode(read, tmp_path):
-    return lambda *records, **options: read(write_jsonl(tmp_path / "chat.jsonl", records), **options)
-
-
-def ids(stored):
-    return [~token if token < 0 else token for token in stored]
-
-
-def trained(tokenizer, stored):
-    runs = itertools.groupby(stored, key=lambda token: token >= 0)
-    return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -50,15 +36,28 @@ def test_the_mask_equals_that_of_generation_markers(seed, encode, tokenizer):
             CHATML.replace("m.content", "m.content | trim"), ["assistant\nuser<|end|>", "naïve<|end|>"], id="trims"
         ),
         pytest.param(
-            CHATML.replace("{{ m.content }}", "{{ '<think></think>' if loop.last }}{{ m.content }}")
-            + "{{ eos_token }}",
-            ["assistant\nuser<|end|>", " naïve\n<|end|>"],
+            CHATML.replace(
+                "{{ m.content }}", "{{ '<think></think>' if loop.last and loop.index is even }}{{ m.content }}"
+            )
+            + "{{ eos_token if not add_generation_prompt }}",
+            ["<think></think>assistant\nuser<|end|>", "<think></think> naïve\n<|end|>"],
             id="rewrites-earlier-turns",
         ),
         pytest.param(
-            "{% for m in messages %}{{ m.role }}:\n{{ m.content }}[END]{% endfor %}",
-            ["assistant\nuser[END]", " naïve\n[END]<|eos|>"],
+            "{% for m in messages %}{{ m.role }}:\n{{ m.content }}[END]{% endfor %}"
+            "{{ 'assistant:\n' if add_generation_prompt }}",
+            ["assistant\nuser[END]<|eos|>", " naïve\n[END]<|eos|>"],
             id="no-stop-token",
+        ),
+        pytest.param(
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}",
+            ["assistant: assistant\nuser<|end|>", "assistant:  naïve\n<|end|>"],
+            id="no-generation-prompt",
+        ),
+        pytest.param(
+            CHATML + "{{ '<|start|>system\nBe kind.<|end|>' if not add_generation_prompt }}",
+            ["assistant\nuser<|end|>", " naïve\n<|end|>"],
+            id="ends-with-a-system-message",
         ),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_bad_sample_file_gets_one_line(name, words, read):
         ("a.jsonl", b'{"text": "one"}\n{"text": 1.50}\n', "line 2: 'text' holds float"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "half a character"),
         ("a.jsonl", b'{"text": ' + b"[" * 100_000, "line 1"),
-        ("a.jsonl", b'{"messages": [{"from": "human", "value": "hi"}]}\n', 'needs a "role"'),
+        ("a.jsonl", b'{"messages": [{"who": "human", "said": "hi"}]}\n', 'each message needs a "role"'),
         ("a.jsonl", b'{"text": "one"}\n{"prompt": "a", "completion": "b"}\n', "line 2: plain text and chat are mixed"),
         ("a.txt", "hello".encode("utf-16-le"), "NUL characters"),
         ("a.txt.gz", gzip.compress(b"hello there" * 99)[:-9], "cannot be read"),

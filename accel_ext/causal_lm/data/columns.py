@@ -1,0 +1,98 @@
+"""Which columns of a record hold what."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cells import fold, is_blank
+from .errors import DataError
+
+Layout = tuple[str, ...]
+
+# The columns that each layout needs, in the order in which they are tried. The last one is what is trained on.
+LAYOUTS: tuple[Layout, ...] = (
+    ("messages",),
+    ("prompt", "completion"),
+    ("text",),
+    ("input_ids",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("prompt", "chosen"),
+    ("instruction", "chosen"),
+    ("chosen",),
+)
+_OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", "label", "weight", "train")
+_MESSAGE_KEYS = ("role", "content")
+NAMES = tuple(dict.fromkeys([*(name for layout in LAYOUTS for name in layout), *_OPTIONAL, *_MESSAGE_KEYS]))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's choice of columns. `names` maps a usual name to the data's own, or to "" to ignore that column."""
+
+    text_column: str | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.names if name not in NAMES]:
+            raise DataError(f"--columns: {unknown[0]!r} is no part of a layout; choose from {', '.join(NAMES)}")
+
+    def fit(self, header: Iterable[str], place: str = "header") -> bool:
+        """Whether columns of these names make up a layout."""
+        return bool(Cells(place, dict.fromkeys(header), self).layouts())
+
+
+class Cells:
+    """One record, looked up by the usual names of its columns. It remembers which columns were used."""
+
+    def __init__(self, place: str, row: dict[str, Any], columns: Columns) -> None:
+        self.place, self.row, self.columns = place, row, columns
+        self.used: set[str] = set()
+        self._spellings: dict[str, list[str]] = {}
+        for name in row:
+            self._spellings.setdefault(fold(name), []).append(name)
+
+    def layouts(self) -> list[Layout]:
+        """The layouts whose columns the record has. Those that the user named come first."""
+        if self.columns.text_column:
+            return [("text",)] if self.column("text") is not None else []
+        found = [layout for layout in LAYOUTS if all(self._wanted(name) for name in layout)]
+        named = {name for name, own in self.columns.names.items() if fold(own) in self._spellings}
+        return sorted(found, key=lambda layout: -len(named.intersection(layout))) if named else found
+
+    def _wanted(self, name: str) -> str | None:
+        if name == "text" and self.columns.text_column:
+            return self.columns.text_column if fold(self.columns.text_column) in self._spellings else None
+        own = self.columns.names.get(name)
+        if own and fold(own) in self._spellings:
+            return own
+        # A run may mix files that need the mapping with files that have the usual names.
+        if own == "" or name not in self._spellings:
+            return None
+        return None if name in map(fold, self.columns.names.values()) else name
+
+    def column(self, name: str) -> str | None:
+        """The record's own spelling of the column that is usually called `name`."""
+        if (wanted := self._wanted(name)) is None:
+            return None
+        spellings = self._spellings[fold(wanted)]
+        if wanted not in spellings and len(spellings) > 1:
+            raise DataError(
+                f"{self.place}: the columns {spellings} look alike; choose one with --text_column or --columns"
+            )
+        return wanted if wanted in spellings else spellings[0]
+
+    def peek(self, name: str) -> Any:
+        return None if (column := self.column(name)) is None else self.row[column]
+
+    def has(self, name: str) -> bool:
+        return not is_blank(self.peek(name))
+
+    def take(self, name: str) -> Any:
+        if (column := self.column(name)) is not None:
+            self.used.add(column)
+        return self.peek(name)
+
+    def unused(self) -> dict[str, Any]:
+        return {column: value for column, value in self.row.items() if column not in self.used}

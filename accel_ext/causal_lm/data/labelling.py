@@ -1,0 +1,103 @@
+"""Tokenise a rendered example, and mark the tokens of its replies."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .specials import Disguise
+
+Example = tuple[np.ndarray, np.ndarray]  # Token ids, and which of them are labels.
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a reply stands in a text. `stop` is where the token that ends it starts."""
+
+    start: int
+    stop: int
+    end: int
+
+
+@dataclass
+class Draft:
+    """An example as text."""
+
+    text: str
+    spans: list[Span] = field(default_factory=list)
+
+    def add(self, prompt: str, reply: str, stop: str) -> None:
+        """Make the text `prompt + reply`, where `prompt` goes on from the text so far and `reply` ends with `stop`."""
+        self.text = prompt + reply
+        self.spans.append(Span(len(prompt), len(self.text) - len(stop), len(self.text)))
+
+
+class Labeller:
+    """Uses a fast tokenizer's backend directly, which is quicker, and changes its settings."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None  # Some trim the spaces off each token's offsets.
+        self._added = set(tokenizer.added_tokens_decoder)
+        self._adds_space = "".join(self._encode("a", True).tokens).startswith(("▁", "Ġ"))
+
+    def count(self, text: str, disguise: Disguise) -> int:
+        return len(self._tokenize(text, disguise)[0])
+
+    def label(self, draft: Draft, disguise: Disguise, cut: bool) -> tuple[Example, list[int], bool]:
+        """Return the example, each reply's last token, and whether a token spanned the start of a reply.
+
+        With `cut`, such a token is avoided by tokenising the prompt and the reply apart, as they are in serving.
+        """
+        ids, offsets = self._tokenize(draft.text, disguise)
+        starts = self._inside_tokens([span.start for span in draft.spans], ids, offsets)
+        stops = self._inside_tokens([at for span in draft.spans for at in (span.stop, span.end)], ids, offsets)
+        if cuts := sorted({*(starts if cut else ()), *stops}):
+            apart = self._tokenize(draft.text, disguise, cuts)
+            if self._decode(apart[0]) == self._decode(ids):
+                ids, offsets = apart
+        trained = np.zeros(len(ids), dtype=bool)
+        last_tokens = []
+        for span in draft.spans:
+            first = int(np.searchsorted(offsets[:, 1], span.start, side="right"))
+            if first < len(ids) and offsets[first, 0] < span.start and ids[first] in self._added:
+                first += 1  # It belongs to the prompt, and only swallowed the white space that follows.
+            end = int(np.searchsorted(offsets[:, 0], span.end))
+            trained[first:end] = True
+            last_tokens.append(int(ids[end - 1]))
+        return (ids, trained), last_tokens, bool(starts)
+
+    def _inside_tokens(self, places: list[int], ids: np.ndarray, offsets: np.ndarray) -> list[int]:
+        following = np.searchsorted(offsets[:, 1], places, side="right").tolist()
+        return [
+            place
+            for place, index in zip(places, following, strict=True)
+            if index < len(ids) and offsets[index, 0] < place and ids[index] not in self._added
+        ]
+
+    def _tokenize(self, text: str, disguise: Disguise, cuts: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return ids, and each token's (start, end) in `text`. No token spans one of the `cuts`."""
+        ids, offsets, at = [], [], 0
+        for start, end in itertools.pairwise([0, *(cuts or ()), len(text)]):
+            for part, as_text in disguise.parts(text[start:end]):
+                # SentencePiece puts a space before a text. After a cut, a line break takes that space with it.
+                lead = "\n" if self._adds_space and part and 0 < start == at else ""
+                encoded = self._encode(lead + part, as_text)
+                places = np.fromiter(itertools.chain.from_iterable(encoded.offsets), np.int64).reshape(-1, 2) - len(
+                    lead
+                )
+                skipped = int((places[:, 1] <= 0).sum()) if lead else 0
+                ids += encoded.ids[skipped:]
+                offsets.append(places[skipped:] + at)
+                at += len(part)
+        return np.array(ids, dtype=np.int32), np.concatenate(offsets)
+
+    def _encode(self, text: str, as_text: bool) -> Any:
+        self._backend.encode_special_tokens = as_text
+        return self._backend.encode(text, add_special_tokens=False)
+
+    def _decode(self, ids: np.ndarray) -> str:
+        return self._backend.decode(ids.tolist(), skip_special_tokens=False)

@@ -1,0 +1,216 @@
+"""From a record in any of the usual layouts to a document."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, holds_text, is_blank
+from .columns import Cells, Layout
+from .documents import Conversation, Document, Text, Tokens
+from .errors import DataError
+from .messages import Message
+from .tally import Notes, Tally
+from .turns import TurnReader
+
+_IGNORED = -100
+_LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
+_RENDERING_ARGUMENTS = {
+    *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "prompt"),
+    *("return_assistant_tokens_mask", "self", "tokenize"),
+}
+
+
+def to_document(cells: Cells, tally: Tally) -> Document | None:
+    """Return what a record holds, or None if that is nothing. `tally` is told of all that is left out."""
+    place, layouts = cells.place, cells.layouts()
+    # A table that mixes layouts has the columns of all of them in every row.
+    filled = [layout for layout in layouts if cells.has(layout[-1])]
+    alike = [layout for layout in filled if layout[-1] == filled[0][-1]]
+    layout = max(alike, key=lambda layout: cells.has(layout[0]), default=None)
+    if layout is None:
+        others = [repr(column) for column, value in cells.row.items() if holds_text(value)]
+        if others and not layouts:
+            tally.note("unknown_rows", place, *others)
+        else:
+            tally.note("blank_rows", place)
+        return None
+    is_text = layout == ("text",) and not _holds_messages(cells)
+    if mark := _marked_bad(cells, is_text):
+        tally.note("marked_bad", place, repr(mark))
+        return None
+    document: Document
+    if is_text:
+        document = Text(place, [as_text(cells.take("text"), place, str(cells.column("text")))])
+    elif layout == ("input_ids",):
+        document = _tokens(cells)
+    else:
+        document = _conversation(cells, layout)
+    tokenised = isinstance(document, Tokens)
+    unused = [
+        name for name, value in cells.unused().items() if holds_text(value) or (tokenised and type(value) is list)
+    ]
+    if unused:
+        tally.note("unused_columns", place, *map(repr, unused))
+    return document
+
+
+def _holds_messages(cells: Cells) -> bool:
+    return isinstance(cells.peek("text"), list) or fold(str(cells.column("text"))) in _LISTS_OF_MESSAGES
+
+
+def _marked_bad(cells: Cells, is_text: bool) -> str | None:
+    """The column that says not to train on this row."""
+    for name in ("label", "train", "weight"):
+        value = cells.peek(name)
+        # Beside plain text, a label of 0 is a class, as in data for sentiment.
+        if is_text and fold(str(value)) not in ("true", "false"):
+            continue
+        if (weight := as_weight(value)) in (0, 1):
+            cells.take(name)
+            if not weight:
+                return cells.column(name)
+    return None
+
+
+def _conversation(cells: Cells, layout: Layout) -> Conversation:
+    notes = Notes()
+    reader = TurnReader(cells.place, cells.columns.names, notes)
+    pair = False
+    if len(layout) == 1 and layout != ("chosen",):
+        messages = reader.messages(cells.take(layout[0]), str(cells.column(layout[0])))
+        if cells.has("chosen") and messages and messages[-1].role != "assistant":
+            messages = _preferred(cells, reader, messages)
+    elif layout[-1] == "chosen":
+        messages = _preferred(cells, reader, _prompt(cells, reader, layout[0]) if len(layout) == 2 else [])
+        pair = layout[0] == "prompt" and _are_strings(cells, layout)
+    else:
+        prompt = _prompt(cells, reader, layout[0])
+        messages = [*_only_read(prompt), *reader.turns(_side(cells, layout[-1]), "assistant", layout[-1])]
+        if layout[0] == "instruction":
+            messages = _history(cells, reader) + messages
+        pair = layout[0] == "prompt" and _are_strings(cells, layout)
+    if as_weight(cells.peek("weight")) not in (None, 1):
+        notes.add("odd_weight")
+    return Conversation(cells.place, _with_system(cells, reader, messages), _variables(cells, layout), pair, notes)
+
+
+def _side(cells: Cells, name: str) -> Any:
+    """A prompt or an answer. A CSV cell holds messages as JSON, but an answer alone may be JSON meant as text."""
+    value = cells.take(name)
+    listed = _json_messages(value)
+    alone = name == "completion" and not _json_messages(cells.peek("prompt"))
+    return listed if listed and not alone else value
+
+
+def _json_messages(value: Any) -> list[Any] | None:
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        return None
+    items = parsed if isinstance(parsed, list) else [parsed]
+    keys = [item.keys() if isinstance(item, dict) else set() for item in items]
+    return items if all(key & {"role", "from"} and key & {"content", "value", "tool_calls"} for key in keys) else None
+
+
+def _are_strings(cells: Cells, layout: Layout) -> bool:
+    return not any(isinstance(_side(cells, name), list | dict) for name in layout)
+
+
+def _prompt(cells: Cells, reader: TurnReader, name: str) -> list[Message]:
+    if name == "prompt":
+        return reader.turns(_side(cells, name), "user", name)
+    texts = [as_text(cells.take(name), cells.place, name) for name in ("instruction", "input") if cells.has(name)]
+    return [Message("user", ["\n\n".join(texts)])]
+
+
+def _history(cells: Cells, reader: TurnReader) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of a question and its answer."""
+    pairs = as_list(cells.take("history"), cells.place, "history") if cells.has("history") else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise DataError(f"{cells.place}: 'history' must be a list of [question, answer] pairs")
+    sides = (zip(pair, ("user", "assistant"), strict=True) for pair in pairs)
+    return [turn for side in sides for text, role in side for turn in reader.turns(text, role, "history")]
+
+
+def _only_read(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        message.trained = False
+    return messages
+
+
+def _preferred(cells: Cells, reader: TurnReader, prompt: list[Message]) -> list[Message]:
+    """The prompt and the chosen answer of a preference pair."""
+    chosen = reader.turns(_side(cells, "chosen"), "assistant", "chosen")
+    if not chosen or chosen[0].role == "assistant":
+        if not prompt:
+            raise DataError(
+                f"{cells.place}: 'chosen' holds an answer, but no column is named prompt; "
+                f"choose the question from {list(cells.row)!r:.200} with --columns prompt=NAME"
+            )
+        return [*_only_read(prompt), *chosen]
+    # Here `chosen` is the whole conversation. Its prompt is what it shares with `rejected`, or all but the last reply.
+    if not {message.content for message in prompt} <= {message.content for message in chosen}:
+        cells.used.discard(str(cells.column("prompt")))
+    start = len(chosen) - 1
+    if isinstance(rejected := _json_messages(cells.peek("rejected")) or cells.peek("rejected"), list) and rejected:
+        others = TurnReader(cells.place, cells.columns.names, Notes()).messages(rejected, "rejected")
+        start = next((at for at, (a, b) in enumerate(zip(chosen, others, strict=False)) if a != b), start)
+    return [*_only_read(chosen[:start]), *chosen[start:]]
+
+
+def _with_system(cells: Cells, reader: TurnReader, messages: list[Message]) -> list[Message]:
+    if not cells.has("system"):
+        return messages
+    if messages and messages[0].role == "system":  # The column is then told as unused, unless it says the same.
+        if messages[0].content == cells.peek("system"):
+            cells.take("system")
+        return messages
+    return [*reader.turns(cells.take("system"), "system", "system"), *messages]
+
+
+def _variables(cells: Cells, layout: Layout) -> dict[str, Any]:
+    """What the chat template takes beside the messages."""
+    variables: dict[str, Any] = {}
+    if cells.has("chat_template_kwargs"):
+        variables |= as_object(cells.take("chat_template_kwargs"), cells.place, "chat_template_kwargs")
+        if taken := sorted(variables.keys() & _RENDERING_ARGUMENTS):
+            raise DataError(f"{cells.place}: 'chat_template_kwargs' cannot set {taken[0]!r}; remove it")
+    for name in ("functions", "tools"):
+        if cells.has(name):
+            tools = [as_object(tool, cells.place, name) for tool in as_list(cells.take(name), cells.place, name)]
+            if name == "functions" or layout == ("conversations",):  # These list functions without OpenAI's wrapper.
+                tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+            variables["tools"] = tools
+    as_json_text(variables, cells.place, "tools")
+    return {name: value for name, value in variables.items() if not is_blank(value)}
+
+
+def _tokens(cells: Cells) -> Tokens:
+    ids = _integers(cells, "input_ids")
+    trained = np.ones(len(ids), dtype=bool)
+    if cells.has("labels"):
+        labels = _integers(cells, "labels", len(ids))
+        trained = labels != _IGNORED
+        if len(wrong := np.flatnonzero(trained & (labels != ids))):
+            raise DataError(
+                f"{cells.place}: label {labels[wrong[0]]} stands beside token {ids[wrong[0]]}; "
+                f"each label must be its own token or {_IGNORED}, since the loss shifts them itself"
+            )
+    for name in filter(cells.has, _LABEL_MASKS):
+        trained &= _integers(cells, name, len(ids)) != 0
+    real = _integers(cells, "attention_mask", len(ids)) != 0 if cells.has("attention_mask") else slice(None)
+    return Tokens(cells.place, ids[real], trained[real])
+
+
+def _integers(cells: Cells, name: str, length: int | None = None) -> np.ndarray:
+    items = as_list(cells.take(name), cells.place, name)
+    kinds = (int, bool) if "mask" in name else (int,)
+    if wrong := [item for item in items if type(item) not in kinds or abs(item) >= 2**63]:
+        raise DataError(f"{cells.place}: {name!r} holds {wrong[0]!r:.40}; write it as a flat list of whole numbers")
+    if length is not None and len(items) != length:
+        raise DataError(f"{cells.place}: {name!r} has {len(items)} entries for {length} tokens; make them equally long")
+    return np.array(items, dtype=np.int64)
