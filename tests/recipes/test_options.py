@@ -48,6 +48,10 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
         ("--per_device_train_batch_size 2000000000", "from 1 to 65536"),
         ("--compile maybe", "one of auto, on, off"),
         ("--encoding base64", "text encoding"),
+        ("--columns question", "expected NAME=COLUMN"),
+        ("--columns question=prompt", "NAME is one of messages, prompt"),
+        ("--columns prompt=q,completion=a", "a value of its own"),
+        ("--columns prompt=q prompt=a", "gives a name twice"),
         ("--merge_lora", "needs --lora_rank"),
         ("--train_file a --streaming", "pass --max_train_steps"),
         ("--train_file a --dataset_name b", "not both"),
@@ -90,6 +94,13 @@ def test_yaml_values_mean_what_they_would_as_flags(with_yaml):
 def test_a_bad_file_names_the_line(text, words, with_yaml):
     with pytest.raises(RecipeError, match=words):
         with_yaml(text)
+
+
+def test_columns_are_a_list_or_a_mapping_in_yaml(with_yaml):
+    expected = parse_options(["--columns", "Prompt = the question", "label="])
+    assert expected.columns == ("prompt=the question", "label=")
+    assert with_yaml("columns:\n  prompt: the question\n  label:\n") == expected
+    assert with_yaml("columns: [prompt=the question, label=]\n") == expected
 
 
 def test_the_shipped_configs_load_by_name():

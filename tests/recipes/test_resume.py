@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from accel_ext.causal_lm import run as parts
-from tests.causal_lm.data.support import ODD_FILES
+from tests.causal_lm.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
 from tests.recipes.support import assert_same_run
 
 
@@ -102,3 +102,78 @@ def test_a_finished_run_can_be_made_longer(recipe):
     recipe(checkpointing_steps=4)
     rates = recipe(resume_from_checkpoint="latest", max_train_steps=6).column("learning_rate")
     assert rates[4:] == pytest.approx([2e-3 / 2, 1e-3 / 2])
+
+
+def test_a_resume_with_other_clipping_or_precision_is_refused(recipe, monkeypatch):
+    recipe(checkpointing_steps=2, mixed_precision="no")
+    for change, words in (
+        ({"max_grad_norm": 0.5, "mixed_precision": "no"}, "--max_grad_norm was 1.0, is 0.5"),
+        ({"mixed_precision": "bf16"}, 'the mixed precision was "no", is "bf16"'),
+    ):
+        assert words in recipe(fails=True, resume_from_checkpoint="step_2", **change).error
+    # What counts is the precision in effect, whether the flag or the launcher set it.
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert 'is "bf16"' in recipe(fails=True, resume_from_checkpoint="step_2").error
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    assert recipe(resume_from_checkpoint="step_2").results["steps"] == 4
+
+
+@pytest.mark.parametrize("length", [{"max_train_steps": 2}, {"max_train_steps": None, "num_train_epochs": 1}])
+def test_a_checkpoint_past_the_end_of_the_run_is_told(length, recipe):
+    recipe(checkpointing_steps=4, per_device_train_batch_size=16)
+    options = {"resume_from_checkpoint": "step_4", "per_device_train_batch_size": 16}
+    assert "past the end" not in recipe(**options).out
+    assert "past the end of this run, after update 4 of 2" in recipe(**options, **length).out
+
+
+@pytest.fixture
+def released_recipe(recipe, monkeypatch):
+    """Run the recipe, and save only the settings that version 0.1.0 saved."""
+
+    def state_dict(self, usual=parts.RunState.state_dict):
+        later = ("--max_grad_norm", "the mixed precision", "the version of the labels")
+        assert set(later) <= self.settings.keys()
+        return usual(self) | {"settings": {name: value for name, value in self.settings.items() if name not in later}}
+
+    def released_recipe(*name, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(parts.RunState, "state_dict", state_dict)
+            return recipe(*name, checkpointing_steps=2, **options)
+
+    return released_recipe
+
+
+def test_a_released_checkpoint_whose_labels_were_right_resumes_exactly(released_recipe, recipe, chat_file):
+    old = released_recipe("old", train_file=chat_file, max_grad_norm=0.5)
+    resumed = recipe(resume_from_checkpoint=old.folder / "step_2", train_file=chat_file, max_grad_norm=0.5)
+    assert "labels have changed" not in resumed.out
+    assert_same_run(old, resumed)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_released_checkpoint_whose_labels_were_wrong_says_so(streaming, released_recipe, recipe, tmp_path):
+    # That version trained on a reply of weight 0, so its labels are today's for the same rows with no weights.
+    weighted, rows = CHAT_CASES / "weights.jsonl", read_jsonl(CHAT_CASES / "weights.jsonl")
+    unweighted = [exchange(*(message["content"] for message in row["messages"])) for row in rows]
+    options = {"block_size": 128, "streaming": streaming, "keep_best": True, "eval_steps": 1, "learning_rate": 1e-9}
+    released_recipe(train_file=(as_released := write_jsonl(tmp_path / "old.jsonl", unweighted)), **options)
+
+    options |= {"resume_from_checkpoint": "step_2", "checkpointing_steps": 3}
+    other = write_jsonl(tmp_path / "other.jsonl", rows[::-1])
+    assert "the tokenised data" in recipe(fails=True, train_file=other, **options).error
+    resumed = recipe(train_file=weighted, **options)
+    assert "the labels have changed" in resumed.out and resumed.column("step") == [1, 2, 3, 4]
+    assert resumed.results["exported_step"] > 2
+
+    # Its own checkpoints are of the new labels.
+    options["resume_from_checkpoint"] = "step_3"
+    assert "the tokenised data" in recipe(fails=True, train_file=as_released, **options).error
+    assert "labels have changed" not in recipe(train_file=weighted, **options).out
+
+
+def test_marking_a_reply_as_bad_makes_other_data_for_a_new_checkpoint(recipe, tmp_path):
+    rows = read_jsonl(CHAT_CASES / "weights.jsonl")
+    unweighted = [exchange(*(message["content"] for message in row["messages"])) for row in rows]
+    recipe(train_file=write_jsonl(tmp_path / "a.jsonl", unweighted), block_size=128, checkpointing_steps=2)
+    options = {"train_file": CHAT_CASES / "weights.jsonl", "block_size": 128, "resume_from_checkpoint": "step_2"}
+    assert "the tokenised data" in recipe(fails=True, **options).error
