@@ -4,13 +4,16 @@ A `Source` gives documents, an `Encoder` makes them tokens, `Splits` lays those 
 the rows out as batches.
 """
 
+from .columns import NAMES as COLUMN_NAMES
 from .errors import DataError
 from .loading import Loader, Position, Update
 from .sources import Files, PythonDocs, Source, open_dataset
 from .splits import Splits
+from .stops import stop_tokens
 from .tokenizing import Encoder
 
 __all__ = [
+    "COLUMN_NAMES",
     "DataError",
     "Encoder",
     "Files",
@@ -21,4 +24,5 @@ __all__ = [
     "Splits",
     "Update",
     "open_dataset",
+    "stop_tokens",
 ]
