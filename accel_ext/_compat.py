@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -320,6 +321,10 @@ def is_prepared(item: Any) -> bool:
     return getattr(item, "_is_accelerate_prepared", False)
 
 
+def has_autocast_wrapper(model: nn.Module) -> bool:
+    return "_original_forward" in vars(model)
+
+
 def set_step_was_skipped(optimizer: Any, skipped: Any) -> None:
     optimizer._is_overflow = skipped
 
@@ -345,6 +350,22 @@ def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:
     if dtype == torch.float16 or hasattr(module, "_internal_dict"):  # diffusers asks it of bf16 as well
         names += getattr(module, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def before_trainer_resumes(accelerator: Any, action: Callable[[nn.Module], None]) -> None:
+    """Have the `Trainer` that owns this accelerator call `action(model)` before it loads a checkpoint's weights.
+
+    An accelerator has no reference to its trainer, and the trainer does not call it before that load.
+    """
+    kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    trainers = [item for item in gc.get_objects() if issubclass(type(item), kind)] if kind else []
+    for trainer in (item for item in trainers if getattr(item, "accelerator", None) is accelerator):
+
+        def load(*args: Any, trainer: Any = trainer, stock: Any = trainer._load_from_checkpoint, **kwargs: Any) -> Any:
+            action(trainer.model)
+            return stock(*args, **kwargs)
+
+        trainer._load_from_checkpoint = load
 
 
 def experts_implementation(module: nn.Module) -> str | None:

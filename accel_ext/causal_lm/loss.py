@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -44,9 +45,13 @@ def _inspect(model: nn.Module, device: torch.device) -> tuple[nn.Module, Any, Ab
     return root, inner, abilities(root, inner, device)
 
 
-def supports_packing(model: nn.Module) -> bool:
-    """Whether documents in one row, told apart by `position_ids`, never see each other in this model."""
-    return _inspect(model, next(model.parameters()).device)[2].separates_documents
+def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
+    """Whether each document in a row, told apart by `position_ids`, gets the result that it would have alone.
+
+    The answer is for rows of `tokens` tokens, or by default for rows of any length.
+    """
+    able = _inspect(model, next(model.parameters()).device)[2]
+    return able.separates_documents and (tokens or math.inf) <= able.longest_packed_row
 
 
 @functools.cache
@@ -73,7 +78,8 @@ def _refuse_leaky_packing(inputs: dict[str, Any], model: nn.Module) -> None:
     if ((starts if mask is None else starts & mask.bool()).sum(dim=-1) > 1).any():
         raise ValueError(
             f"The batch packs several documents in a row, but {type(model).__name__} would let them see each other"
-            f"{' when given an attention_mask' if mask is not None else ''}. Use one document per row."
+            f"{' when given an attention_mask' if mask is not None else ''}, or treat them by their place in it. "
+            "Use one document per row."
         )
 
 
@@ -93,6 +99,7 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     static = able.static_masks and (mask is None or mask.ndim == 2)
     # transformers' own masks look for packed documents only when they are given no attention_mask.
     separates = able.separates_documents and (static or mask is None)
+    separates = separates and inputs["input_ids"].shape[1] <= able.longest_packed_row
     if "position_ids" in inputs and inner is not None and not separates and (mask is None or mask.ndim == 2):
         _refuse_leaky_packing(inputs, inner)
 

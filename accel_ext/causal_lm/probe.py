@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from .chunked import LogitRule
 from .intercept import HeadCall, intercepted
 
 _TOKENS = 8
+_FIRST_DOCUMENT = 3
+_WINDOW = 4
 _MULTIPLIER_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
 
@@ -28,6 +31,7 @@ class Abilities:
     why_not_chunked: str
     static_masks: bool
     separates_documents: bool
+    longest_packed_row: float = math.inf  # in tokens
 
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Any, Abilities]] = weakref.WeakKeyDictionary()
@@ -89,13 +93,41 @@ def _masks_agree(root: nn.Module, model: Any, ids: Tensor) -> bool:
 
 
 def _separates_documents(root: nn.Module, model: Any, ids: Tensor, static: bool) -> bool:
-    half = _TOKENS // 2
-    positions = (torch.arange(_TOKENS, device=ids.device) % half).unsqueeze(0)
-    other = torch.cat([ids[:, half:], ids[:, half:]], dim=1)
-    first, second = (_logits(root, model, static, input_ids=x, position_ids=positions)[:, half:] for x in (ids, other))
+    """A document's logits must depend neither on the document before it nor on its place in the row."""
+    first, second = ids[:, :_FIRST_DOCUMENT], ids[:, _FIRST_DOCUMENT:]
+
+    def packed(*documents: Tensor) -> Tensor:
+        positions = torch.cat([torch.arange(x.shape[1], device=ids.device) for x in documents]).unsqueeze(0)
+        return _logits(root, model, static, input_ids=torch.cat(documents, dim=1), position_ids=positions)
+
+    usual, other_neighbour = (packed(x, second)[:, _FIRST_DOCUMENT:] for x in (first, second[:, :_FIRST_DOCUMENT]))
     # Experts see other batches of tokens in the two runs, which rounds differently.
     tolerance = 1e-5 if not hasattr(model.config, "num_experts_per_tok") or model.dtype == torch.float32 else 2e-2
-    return torch.allclose(first, second, rtol=tolerance, atol=tolerance, equal_nan=True)
+    if not torch.allclose(usual, other_neighbour, rtol=tolerance, atol=tolerance, equal_nan=True):
+        return False
+    # In another place, attention adds in another order. The median passes over a token that a router then sent astray.
+    error = (packed(second, first)[:, :-_FIRST_DOCUMENT] - usual).norm(dim=-1) / usual.norm(dim=-1)
+    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled(ids.device.type) and not _casts(root)
+    return not error.median() > (1e-3 if is_fp32 else 5e-2)
+
+
+def _casts(root: nn.Module) -> bool:
+    return any(module.weight.dtype != torch.float32 for module in root.modules() if isinstance(module, nn.Linear)) or (
+        _compat.has_autocast_wrapper(root)
+    )
+
+
+def _longest_packed_row(config: Any) -> float:
+    """Llama 4 counts its attention's chunks, and its temperature's steps, from the start of the row."""
+    limits = [getattr(config, "attention_chunk_size", None)]
+    limits += [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
+    return min(filter(None, limits), default=math.inf)
+
+
+def _short_windows(config: Any) -> Any:
+    """So that a few tokens reach past the sliding window, as a real row does."""
+    window = vars(config).get("sliding_window")
+    return swapped([(config, "sliding_window", _WINDOW)] if isinstance(window, int) and window > _WINDOW else [])
 
 
 @contextlib.contextmanager
@@ -136,5 +168,8 @@ def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
     with _leaving_no_trace(root, device):
         ids = (torch.arange(_TOKENS, device=device) * 7 + 5).unsqueeze(0) % model.config.get_text_config().vocab_size
         rule, why_not = _attempt(_find_rule, root, model, ids) or (None, "its output projection cannot be taken over")
-        static = attention.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids))
-        return Abilities(rule, why_not, static, bool(_attempt(_separates_documents, root, model, ids, static)))
+        config = model.config.get_text_config()
+        with _short_windows(config):
+            static = attention.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids))
+            separates = bool(_attempt(_separates_documents, root, model, ids, static))
+        return Abilities(rule, why_not, static, separates, _longest_packed_row(config))
