@@ -23,7 +23,7 @@ from .errors import PrecisionError
 from .optim.engine import Engine, why_not_compact
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
-from .precision import bridges
+from .precision import bridges, casting
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from .step.arguments import foreign_engine
@@ -57,6 +57,8 @@ class Accelerator(accelerate.Accelerator):
             raise ValueError("adopt() must come before the accelerator prepares a model: call it before train().")
         accelerator.__class__ = cls
         accelerator._extend(precision_policy)
+        if not foreign_engine(accelerator) and accelerator.precision_policy.on_half_trainable == "upcast":
+            _compat.before_trainer_resumes(accelerator, casting.make_room_for_masters)
         return accelerator
 
     def _extend(self, policy: PrecisionPolicy | None) -> None:

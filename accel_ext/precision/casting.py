@@ -199,3 +199,12 @@ def widen_buffers(model: nn.Module) -> None:
             for buffer in module.buffers(recurse=False):
                 if buffer.dtype in HALF_DTYPES:
                     buffer.data = buffer.data.float()
+
+
+def make_room_for_masters(model: nn.Module) -> None:
+    """Widen what `prepare` would, so that a checkpoint loaded before it does not have its fp32 masters rounded."""
+    half = [p for p in model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES and p not in compact.remainders]
+    for parameter in half:
+        parameter.data = parameter.data.float()
+    if half:
+        widen_buffers(model)
