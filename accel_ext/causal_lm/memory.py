@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from .. import _compat
 from ..capture.audit import tensors_in
-from ..precision import casting
+from ..precision import bridges, casting
 from ..precision.layout import GIB, LAYOUTS, card_memory
 from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from ..precision.report import format_table
@@ -54,6 +54,15 @@ class LiveBytes(_compat.TorchDispatchMode):
                 self.now += storage.nbytes()
                 self.peak, self.largest = max(self.peak, self.now), max(self.largest, storage.nbytes())
         return result
+
+
+class _GroupedInAnyDtype(_compat.TorchDispatchMode):
+    """On fake tensors torch gives the shape of a grouped product only in bf16, though it computes any dtype."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ != "_grouped_mm":
+            return func(*args, **(kwargs or {}))
+        return func(*(x.bfloat16() for x in args[:2]), *args[2:], **(kwargs or {})).to(args[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,7 @@ def _plan_row(
         enable_activation_checkpointing(model)
     trained = {p for p in model.parameters() if p.requires_grad}
     decisions = casting.decide(model, PrecisionPolicy(), dtype, trained, use_compact=layout == "compact")
+    bridges.control_autocast(model)
     state = [0, 0, 0, 0]
     with _compat.FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[Tensor, nn.Parameter] = {}
@@ -154,7 +164,7 @@ def _plan_row(
             claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None,
             until_backward_ends=(scope := contextlib.ExitStack()),
         )
-        with running(step), scope, LiveBytes() as live:
+        with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live:
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
             loss.backward()
