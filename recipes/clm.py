@@ -43,6 +43,8 @@ def fine_tune(options: run.Options) -> int:
     loader, held_out = run.make_loaders(options, data, accelerator)
     if options.dry_run:
         accelerator.print(run.describe_data(data, loader, run.count_updates(options, loader)))
+        for caution in run.cautions(options, data, skeleton, tokenizer):
+            accelerator.print(run.labelled("note", caution))
         accelerator.print(run.describe_example(data, tokenizer, options.seed))
         accelerator.print(run.memory_plan(options, config, accelerator.mixed_precision, accelerator.device))
         return 0
@@ -52,6 +54,7 @@ def fine_tune(options: run.Options) -> int:
         set_seed(options.seed)
         dtype = torch.float32 if accelerator.mixed_precision == "no" else "auto"
         model = run.adapt(run.load_model(options, config, tokenizer, dtype), options)
+        notes = [run.labelled("note", caution) for caution in run.cautions(options, data, model, tokenizer)]
         if options.gradient_checkpointing:
             enable_activation_checkpointing(model)
         model, optimizer = accelerator.prepare(model, run.make_optimizer(model, options))
@@ -69,7 +72,7 @@ def fine_tune(options: run.Options) -> int:
         )
         set_seed(options.seed, device_specific=True)  # Each process drops out its own units.
         accelerator.print(run.describe_data(data, loader, updates))
-        accelerator.print(run.describe_model(accelerator, model, step, options))
+        accelerator.print(run.describe_model(accelerator, model, step, options), *notes, sep="\n")
 
         state = run.RunState(run.settings_of(options, data))
         accelerator.register_for_checkpointing(state)
@@ -117,7 +120,9 @@ def fine_tune(options: run.Options) -> int:
     accelerator.state.destroy_process_group()  # The others need not wait for the export.
     if accelerator.is_main_process:
         run.check_converged(state, chosen, len(tokenizer))
-        exported = run.export(weights, options, config, tokenizer, output.folder)
+        exported = run.export(
+            weights, options, config, tokenizer, output.folder, run.trained_stops(options, data, tokenizer)
+        )
         run.write_results(state, chosen, output.folder, step_stats=dataclasses.asdict(step.stats))
         print(run.describe_end(state, chosen, updates, data, step))
         print(run.labelled("saved", f"{exported}, tokenizer, metrics and loss curve in {output.folder}"))

@@ -1,6 +1,7 @@
 """The parts that `recipes/clm.py` is made of."""
 
 from .adapting import adapt
+from .cautions import cautions
 from .defaults import step_modes
 from .errors import RecipeError
 from .evaluation import Evaluator
@@ -18,6 +19,7 @@ from .progress import Progress
 from .results import check_converged, write_results
 from .signals import StopRequest
 from .state import RunState, settings_of
+from .stopping import trained_stops
 from .summary import (
     describe_data,
     describe_end,
@@ -39,6 +41,7 @@ __all__ = [
     "StopRequest",
     "adapt",
     "build_model",
+    "cautions",
     "check_converged",
     "choose_block_size",
     "choose_output",
@@ -70,5 +73,6 @@ __all__ = [
     "settings_of",
     "step_modes",
     "tracking",
+    "trained_stops",
     "write_results",
 ]

@@ -1,17 +1,23 @@
 """Choose what trains: LoRA adapters, or all weights but the frozen ones."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from .errors import RecipeError, brief
+from .multimodal import towers
 from .options import Options
+from .released import continues_released_run
 
 
 def adapt(model: Any, options: Options) -> Any:
+    unused = [] if continues_released_run(options) else towers(model)
+    for name in unused:
+        model.get_submodule(name).requires_grad_(False)
     if options.lora_rank:
-        model = _with_lora(model, options)
+        model = _with_lora(model, options, unused)
     parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied weight answers to both its names.
     for pattern in options.freeze:
         matched = [parameter for name, parameter in parameters.items() if _matches(name, pattern)]
@@ -30,13 +36,33 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
-def _with_lora(model: nn.Module, options: Options) -> Any:
+def _expert_weights(model: nn.Module) -> list[str]:
+    """Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers."""
+    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in name]
+
+
+def frozen_experts(model: nn.Module) -> list[str]:
+    """The weights of fused experts that neither train nor have an adapter."""
+    return [name for name in _expert_weights(model) if "base_layer" not in name and "modules_to_save" not in name]
+
+
+def _with_lora(model: Any, options: Options, unused: list[str]) -> Any:
     import peft
     from transformers.pytorch_utils import Conv1D
 
-    targets = [name for name in options.lora_target_modules if name != "all-linear"]
-    # peft passes over a mistyped name as long as another one matches.
+    named = [name for name in options.lora_target_modules if name != "all-linear"]
     modules = [name for name, _ in model.named_modules()]
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    # Names of linear layers, such as down_proj, keep meaning those alone.
+    experts = {
+        name: weights
+        for name in named
+        if not any(f".{layer}".endswith(f".{name}") for layer in linear)
+        and (weights := [weight for weight in _expert_weights(model) if _matches(weight, name)])
+    }
+    targets = [name for name in named if name not in experts]
+    wants_all = not named or ("all-linear" in options.lora_target_modules and not targets)
+    # peft passes over a mistyped name as long as another one matches.
     for flag, names in (("--lora_target_modules", targets), ("--lora_modules_to_save", options.lora_modules_to_save)):
         for name in names:
             if not any(f".{module}".endswith(f".{name}") for module in modules):
@@ -49,7 +75,9 @@ def _with_lora(model: nn.Module, options: Options) -> Any:
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
         lora_dropout=options.lora_dropout,
-        target_modules=targets or "all-linear",
+        target_modules="all-linear" if wants_all else targets,
+        target_parameters=sorted({".".join(w.split(".")[-2:]) for ws in experts.values() for w in ws}) or None,
+        exclude_modules=f"({'|'.join(map(re.escape, unused))})\\..*" if unused else None,
         modules_to_save=list(options.lora_modules_to_save) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

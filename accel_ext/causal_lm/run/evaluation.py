@@ -1,5 +1,6 @@
 """Held-out loss, and a sample of what the model writes."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,6 +19,7 @@ from .export import Weights, trained_weights
 from .models import context_of
 from .options import Options
 from .state import RunState
+from .stopping import trained_stops
 
 _PROMPT_TOKENS = 24
 T = TypeVar("T")
@@ -101,10 +103,14 @@ class Evaluator:
                 following = self.model(input_ids=ids, use_cache=False).logits[:, -1:].argmax(-1)
                 # One process chooses for all: sharded processes must agree on when to stop.
                 ids = torch.cat([ids, broadcast(following)], dim=1)
-                if ids[0, -1] == self.tokenizer.eos_token_id:
+                if int(ids[0, -1]) in self._stops:
                     break
         if ids.shape[1] > start:
             self.state.samples[self.state.step] = self.tokenizer.decode(ids[0, start:])
+
+    @functools.cached_property
+    def _stops(self) -> set[int]:
+        return {self.tokenizer.eos_token_id, *trained_stops(self.options, self.loader.data, self.tokenizer)}
 
     @property
     def _context(self) -> int:

@@ -1,5 +1,7 @@
 """Write a model that `from_pretrained` loads."""
 
+import copy
+import dataclasses
 import shutil
 import warnings
 from pathlib import Path
@@ -9,10 +11,12 @@ import torch
 from transformers import GenerationConfig
 
 from ... import Accelerator, DivergenceError
+from . import multimodal
 from .adapting import adapt
-from .models import load_model
+from .models import build_model, load_model
 from .options import Options
 from .output import MODEL_FILES
+from .stopping import stop_on
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,8 +33,31 @@ def trained_weights(accelerator: Accelerator, model: Any) -> Weights:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items() if name not in frozen}
 
 
-def export(weights: Weights, options: Options, config: Any, tokenizer: Any, folder: Path) -> str:
+def _fresh_model(weights: Weights, options: Options, config: Any, tokenizer: Any, dtype: Any) -> tuple[Any, Weights]:
+    """The model of the checkpoint's own class, and the trained weights under the names that it has for them."""
+    with torch.device("meta"):
+        text = build_model(options, config)
+    kind = multimodal.whole_class(config, text) if options.model_name_or_path else None
+    model = load_model(options, config, tokenizer, dtype, kind)
+    if kind is None:
+        return adapt(model, options), weights
+    wrapper = "base_model.model." if options.lora_rank else ""
+    moves = [(f"{wrapper}{old}.", f"{wrapper}{new}.") for old, new in multimodal.names_in_whole(text, model).items()]
+
+    def renamed(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in moves if name.startswith(old)), name)
+
+    # --freeze was written for the other names, and only the weights that trained are given.
+    whole = dataclasses.replace(options, freeze=(), resume_from_checkpoint=None)
+    return adapt(model, whole), {renamed(name): weight for name, weight in weights.items()}
+
+
+def export(
+    weights: Weights, options: Options, config: Any, tokenizer: Any, folder: Path, stops: list[int] | None = None
+) -> str:
     """Write the trained `weights` and the tokenizer to `folder`, and say what was written.
+
+    `stops` are the tokens on which generation must end.
 
     The model is loaded afresh on the host and given the trained weights. So frozen weights are exported as
     they came, not as they were rounded for training, and no wrapper leaves a mark on the files.
@@ -38,7 +65,7 @@ def export(weights: Weights, options: Options, config: Any, tokenizer: Any, fold
     if spoilt := next((name for name, tensor in weights.items() if not tensor.isfinite().all()), None):
         raise DivergenceError(f"the run diverged: {spoilt} is not finite; lower --learning_rate")
     adapter_only = bool(options.lora_rank) and not options.merge_lora
-    model = adapt(load_model(options, config, tokenizer, "auto" if adapter_only else torch.float32), options)
+    model, weights = _fresh_model(weights, options, config, tokenizer, "auto" if adapter_only else torch.float32)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
@@ -55,16 +82,23 @@ def export(weights: Weights, options: Options, config: Any, tokenizer: Any, fold
     for weight in saved:  # Not `model.to`, which would round buffers such as RoPE's frequencies too.
         weight.data = weight.data.to(_DTYPES[dtype])
 
+    if stops:
+        tokenizer = copy.deepcopy(tokenizer)
+        stop_on(stops, model, tokenizer)
+
     staging = folder / ".export"
     shutil.rmtree(staging, ignore_errors=True)
     try:
+        generation = model.generation_config
         if adapter_only:
             model.save_pretrained(staging, save_embedding_layers=False)
         else:
             # transformers 5.17 loads settings that it refuses to save, such as a temperature with no sampling.
-            generation, model.generation_config = model.generation_config, GenerationConfig()
+            model.generation_config = GenerationConfig()
             model.save_pretrained(staging)
-            generation.to_json_file(staging / "generation_config.json")
+        generation.to_json_file(staging / "generation_config.json")
+        if options.model_name_or_path and config.get_text_config() is not config:
+            multimodal.copy_processor(options.model_name_or_path, staging)
         tokenizer.save_pretrained(staging)
         (staging / "README.md").unlink(missing_ok=True)  # peft's blank model card would replace the user's own.
         # An earlier run's adapter or shards would be loaded in place of this model.

@@ -13,6 +13,7 @@ from ... import Accelerator, CaptureError, CheckpointError, DivergenceError, Pre
 from ..data import DataError
 from .errors import RecipeError, brief
 from .options import Options
+from .output import held_folders
 from .summary import memory_plan
 
 # The last two are a full disk, or a folder that cannot be written to.
@@ -24,7 +25,8 @@ _EXPECTED = (
 
 def exit_status(run: Callable[[], int]) -> int:
     try:
-        return run()
+        with held_folders:
+            return run()
     except _EXPECTED as error:
         print(f"error: {brief(error)}", file=sys.stderr, flush=True)
         return 1

@@ -90,12 +90,13 @@ def build_model(options: Options, config: Any) -> Any:
     )
 
 
-def load_model(options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str) -> Any:
+def load_model(options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str, kind: Any = None) -> Any:
+    """`kind` is a class to load with, in place of `AutoModelForCausalLM`."""
     if options.model_name_or_path is None:
         model = build_model(options, config)
     else:
         with _loading("model", options.model_name_or_path, "--model_name_or_path"):
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            model = (kind or transformers.AutoModelForCausalLM).from_pretrained(
                 options.model_name_or_path,
                 config=copy.deepcopy(config),
                 dtype=dtype,

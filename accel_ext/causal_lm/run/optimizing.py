@@ -6,6 +6,10 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from .options import Options
+from .released import continues_released_run
+
+# Mamba and the layers that derive from it, RecurrentGemma, and RWKV.
+_RECURRENT_CONSTANTS = ("A_log", "D", "recurrent_param", "time_decay", "time_first")
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -14,13 +18,19 @@ def _is_norm(module: nn.Module) -> bool:
     return named_so and next(module.children(), None) is None
 
 
+def _is_constant(name: str, parameter: nn.Parameter) -> bool:
+    """A recurrent layer's rates and skip weights. Decay would pull them to zero, which is not their neutral value."""
+    return name in _RECURRENT_CONSTANTS or getattr(parameter, "_no_weight_decay", False)
+
+
 def make_optimizer(model: nn.Module, options: Options) -> torch.optim.AdamW:
     """AdamW over the trainable weights alone, so that the frozen ones can be stored in half precision."""
+    spares_constants = not continues_released_run(options)
     exempt = {
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if _is_norm(module) or name.rpartition("_")[2] == "bias"
+        if _is_norm(module) or name.rpartition("_")[2] == "bias" or (spares_constants and _is_constant(name, parameter))
     }
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [

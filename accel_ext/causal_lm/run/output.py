@@ -1,23 +1,28 @@
 """The folder that a run is written to, and its checkpoints."""
 
+import contextlib
 import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from accelerate.utils import broadcast_object_list
+from filelock import FileLock, Timeout
 
 from ... import Accelerator
 from ...checkpoint import latest_checkpoint, prune_checkpoints
 from ...checkpoint.folders import process_count
+from ...distributed import all_or_none
 from .errors import RecipeError, brief
 from .options import Options
 
 RESULTS = "all_results.json"  # Written last: it marks a finished run.
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
+_LOCK = ".run.lock"
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -27,6 +32,8 @@ MODEL_FILES = (
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
 )
+
+held_folders = contextlib.ExitStack()  # The locks of this process's runs. `exit_status` releases them.
 
 
 @dataclass
@@ -38,13 +45,18 @@ class Output:
 
     def begin(self) -> None:
         """Make the folder ready. Call it only when everything has loaded, so that a mistake costs no earlier run."""
-        if self.accelerator.is_main_process:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / RESULTS).unlink(missing_ok=True)
-            if not _is_in(self.resume_from, self.folder):
-                for earlier in (*_checkpoints(self.folder), self.folder / "logs" / "clm"):
-                    shutil.rmtree(earlier, ignore_errors=True)
-        self.accelerator.wait_for_everyone()
+        all_or_none(
+            self._take_folder if self.accelerator.is_main_process else lambda: None, (RecipeError,), RecipeError
+        )
+
+    def _take_folder(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        held_folders.enter_context(_locked(self.folder))
+        _refuse_earlier_run(self.options, self.folder, self.resume_from)  # one may have ended while this one loaded
+        (self.folder / RESULTS).unlink(missing_ok=True)
+        if not _is_in(self.resume_from, self.folder):
+            for earlier in (*_checkpoints(self.folder), self.folder / "logs" / "clm"):
+                shutil.rmtree(earlier, ignore_errors=True)
 
     def save_checkpoint(self, step: int) -> Path:
         path = self.folder / f"step_{step}"
@@ -87,6 +99,28 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
         raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")
     if str(folder.resolve()) == options.model_name_or_path:
         raise RecipeError(f"{folder}: holds the model to be trained; pass another --output_dir")
+    if (folder / _LOCK).exists() and not options.dry_run:
+        with _locked(folder):  # to be refused now, and not only after the model has loaded
+            pass
+    _refuse_earlier_run(options, folder, checkpoint)
+    return folder, checkpoint
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, however that happens."""
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RecipeError(f"{folder}: another run is writing here; wait for it, or pass another --output_dir") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _refuse_earlier_run(options: Options, folder: Path, checkpoint: Path | None) -> None:
     if not (_is_in(checkpoint, folder) or options.overwrite_output_dir or options.dry_run):
         if (folder / RESULTS).exists() or any(any(folder.glob(name)) for name in MODEL_FILES):
             raise RecipeError(f"{folder}: holds a finished run; pass another --output_dir, or --overwrite_output_dir")
@@ -94,7 +128,6 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
             raise RecipeError(
                 f"{folder}: holds checkpoints; pass --resume_from_checkpoint latest, or --overwrite_output_dir"
             )
-    return folder, checkpoint
 
 
 def _is_in(checkpoint: Path | None, folder: Path) -> bool:

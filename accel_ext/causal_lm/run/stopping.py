@@ -1,0 +1,36 @@
+"""The tokens on which the trained model must stop writing."""
+
+import contextlib
+from typing import Any
+
+from ..data import DataError, Splits, stop_tokens
+from .options import Options
+
+
+def trained_stops(options: Options, data: Splits, tokenizer: Any) -> list[int]:
+    """The tokens that end a turn or a document in this run's labels, the usual one first."""
+    if tokenizer.chat_template and (data.chat or options.chat_template or options.parse_special_tokens):
+        labels = data.label_ids()
+        with contextlib.suppress(DataError):  # data that needed such a token has been refused already
+            if stops := [token for token in stop_tokens(tokenizer, options.eos_token) if token in labels]:
+                return stops
+    return [data.pad_id]  # which is the token that ends a document
+
+
+def as_list(ids: int | list[int] | None) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def stop_on(stops: list[int], model: Any, tokenizer: Any) -> None:
+    """Set them in the tokenizer and the model, where `generate` and servers look. The model's own stay too."""
+    generation, config = model.generation_config, model.config.get_text_config()
+    known = as_list(generation.eos_token_id)
+    if not set(stops) <= set(known):
+        generation.eos_token_id = list(dict.fromkeys([*stops, *known]))
+        if generation.pad_token_id is None and known:  # `generate` pads with the first EOS
+            generation.pad_token_id = known[0]
+    if stops[0] not in as_list(getattr(config, "eos_token_id", None)):
+        config.eos_token_id = stops[0]
+    if tokenizer.eos_token_id not in stops:
+        previous, tokenizer.eos_token = tokenizer.eos_token, tokenizer.convert_ids_to_tokens(stops[0])
+        tokenizer.pad_token = tokenizer.pad_token or previous

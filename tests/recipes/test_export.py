@@ -1,0 +1,181 @@
+"""The export is what was trained: it loads as the original did, has the trained loss, and stops."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from accel_ext.causal_lm import run
+from tests.causal_lm.data.support import CHATML, exchange, make_tokenizer, write_jsonl
+from tests.recipes.support import TEXT, blocks_of, mean_loss, save_model
+
+TEXT_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT_SHAPE |= {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 128, "initializer_range": 0.1}
+TEXT_SHAPE |= {"vocab_size": 400, "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": None}
+SEEING = {
+    "gemma3": {
+        "text_config": TEXT_SHAPE,
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        | {"image_size": 16, "patch_size": 8},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "text_config": TEXT_SHAPE
+        | {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        },
+    },
+}
+
+
+def held_out_loss(model, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        return mean_loss(model.eval(), blocks_of(TEXT.read_text("utf-8"), tokenizer, 64)).item()
+
+
+@pytest.fixture
+def base(tmp_path):
+    """A model with no chat template, and the flags that teach it one reply."""
+    folder = save_model(tmp_path / "base")
+    make_tokenizer(None).save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    (tmp_path / "chatml.jinja").write_text(CHATML)
+    data = write_jsonl(tmp_path / "yes.jsonl", [exchange(f"question {n}", "yes") for n in range(40)])
+    return {"model_name_or_path": folder, "chat_template": tmp_path / "chatml.jinja", "train_file": data}
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 4, "lora_modules_to_save": "lm_head", "merge_lora": "true"}])
+def test_a_base_model_given_a_template_stops_at_the_end_of_its_turn(lora, base, recipe):
+    done = recipe(max_train_steps=40, learning_rate=2e-2, sample_tokens=20, **base, **lora)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(done.folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(done.folder)
+    prompt = tokenizer.apply_chat_template(
+        exchange("question 3")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    written = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(written) == done.results["sample_after"] == "yes<|end|>"
+    assert (tokenizer.eos_token, tokenizer.pad_token) == ("<|end|>", "<|eos|>") and "note " not in done.out
+
+
+@pytest.mark.parametrize("dry_run", ["true", "false"])
+def test_lora_on_a_base_model_is_told_what_it_cannot_learn(dry_run, base, recipe):
+    done = recipe(lora_rank=4, dry_run=dry_run, **base)
+    assert "1 special token(s) in the labels (<|end|>)" in done.out and "--lora_modules_to_save lm_head" in done.out
+    assert "give generate the GenerationConfig" in done.out
+    assert dry_run == "true" or transformers.GenerationConfig.from_pretrained(done.folder).eos_token_id == [2, 0]
+
+
+def test_a_blank_row_in_the_head_of_a_chat_model_is_told(recipe, chat_file, tmp_path):
+    folder = save_model(tmp_path / "chat", eos_token_id=2)
+    assert "note " not in recipe("whole", model_name_or_path=folder, train_file=chat_file, lora_rank=2).out
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight.data[2] = 0
+    model.save_pretrained(tmp_path / "blank")
+    make_tokenizer().save_pretrained(tmp_path / "blank")
+    assert (
+        "(<|end|>) seem never" in recipe(model_name_or_path=tmp_path / "blank", train_file=chat_file, lora_rank=2).out
+    )
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}, {"lora_rank": 2, "merge_lora": "true"}], ids=str)
+@pytest.mark.parametrize("family", SEEING)
+def test_a_multimodal_checkpoint_keeps_its_tower_and_its_processor(family, lora, recipe, tmp_path):
+    seeing, folder = transformers.AutoModelForImageTextToText, tmp_path / family
+    original = seeing.from_config(transformers.AutoConfig.for_model(family, **SEEING[family]))
+    original.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 16}')
+    done = recipe(model_name_or_path=folder, validation_file=TEXT, weight_decay=0.1, **lora)
+
+    assert json.loads((done.folder / "preprocessor_config.json").read_text()) == {"size": 16}
+    assert done.results["eval_loss"] < done.results["initial_eval_loss"] - 0.01
+    for kind in (seeing, transformers.AutoModelForCausalLM):
+        assert held_out_loss(kind.from_pretrained(done.folder), folder) == pytest.approx(
+            done.results["eval_loss"], rel=1e-4
+        )
+    if lora == {"lora_rank": 2}:
+        assert all("language_model" in name for name in done.weights)
+        adapted = peft.PeftModel.from_pretrained(seeing.from_pretrained(folder), done.folder)
+        assert held_out_loss(adapted, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-4)
+    else:
+        before, after = load_file(folder / "model.safetensors"), done.weights
+        tower = [name for name in before if "vis" in name or "projector" in name]
+        assert before.keys() == after.keys() and tower and all(torch.equal(before[n], after[n]) for n in tower)
+
+
+@pytest.fixture
+def gpt_oss(tmp_path):
+    return save_model(tmp_path / "oss", "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=8)
+
+
+def test_fused_experts_that_get_no_adapter_are_told(gpt_oss, recipe):
+    assert (
+        "4 weights of fused experts get no adapter"
+        in recipe(model_name_or_path=gpt_oss, lora_rank=2, dry_run="true").out
+    )
+
+
+@pytest.mark.parametrize("capture", ["off", "on"])
+@pytest.mark.parametrize("names", [["all-linear", "experts"], ["gate_up_proj", "down_proj"]])
+def test_fused_experts_are_adapted_when_named(names, capture, gpt_oss, recipe):
+    done = recipe(
+        model_name_or_path=gpt_oss, validation_file=TEXT, lora_rank=2, lora_target_modules=names, capture=capture
+    )
+    assert sum("experts" in name and "lora_B" in name and bool(w.any()) for name, w in done.weights.items()) == 4
+    assert any("q_proj" in name for name in done.weights) == ("all-linear" in names)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(done.folder)
+    assert held_out_loss(adapted, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-4)
+    assert done.results["step_stats"]["replays"] == 2 * (capture == "on")
+
+
+def test_weight_decay_spares_a_state_space_layers_constants():
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1))
+    model.backbone.layers[0].mixer.x_proj.weight._no_weight_decay = True
+    decayed = set(run.make_optimizer(model, run.Options(weight_decay=0.1)).param_groups[0]["params"])
+    spared = {name.partition("mixer.")[2] for name, p in model.named_parameters() if p not in decayed}
+    assert spared == {"A_log", "D", "x_proj.weight", "conv1d.bias", "dt_proj.bias", ""}
+
+
+def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path, monkeypatch):
+    mamba = tmp_path / "mamba"
+    config = transformers.MambaConfig(vocab_size=len(make_tokenizer()), hidden_size=8, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained(mamba)
+    make_tokenizer().save_pretrained(mamba)
+    flags = {"model_name_or_path": mamba, "weight_decay": 0.5, "checkpointing_steps": 1, "block_size": 16}
+    with monkeypatch.context() as released:
+        for module in (run.optimizing, run.state):
+            released.setattr(module, "continues_released_run", lambda options: True)
+        whole = recipe("whole", **flags)
+    once = recipe("once", resume_from_checkpoint=whole.folder / "step_1", **flags)
+    twice = recipe("twice", resume_from_checkpoint=once.folder / "step_3", **flags)
+    torch.testing.assert_close(twice.weights, whole.weights, rtol=0, atol=0)
+    assert not torch.equal(*(r.weights["backbone.layers.0.mixer.D"] for r in (recipe("new", **flags), whole)))
+
+
+@pytest.mark.parametrize("moment", ["begin", "choose_output"])
+def test_a_second_run_on_one_folder_is_refused(moment, recipe, monkeypatch):
+    """It starts while the first one trains; or the first starts and ends while it loads its model."""
+    owner = run.output.Output if moment == "begin" else run
+    call, others = getattr(owner, moment), []
+
+    def with_another_run(*args):
+        result = call(*args)
+        monkeypatch.setattr(owner, moment, call)
+        with run.output.held_folders.pop_all():
+            others.append(recipe(fails=moment == "begin", seed=1, overwrite_output_dir="true"))
+        return result
+
+    monkeypatch.setattr(owner, moment, with_another_run)
+    first = recipe(fails=moment != "begin")
+    assert "another run is writing here" in others[0].error if moment == "begin" else "finished run" in first.error
+    assert first.results["steps"] == 4
