@@ -1,6 +1,7 @@
 """Read one value of a record as text, a list or a truth, and name the place if it is something else."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ def fold(name: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # pandas has NaN for any missing value.
     return value is None or (isinstance(value, list | dict) and not value) or (type(value) is str and not value.strip())
 
 
@@ -75,4 +78,4 @@ def as_weight(value: Any) -> float | None:
         weight = _TRUTHS[fold(value)] if isinstance(value, str) and fold(value) in _TRUTHS else float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return weight if weight == weight else None  # pandas writes a missing number as NaN.
+    return weight if math.isfinite(weight) else None

@@ -15,11 +15,11 @@ from .documents import Conversation
 from .errors import DataError
 from .labelling import Draft, Example, Labeller
 from .messages import Message, function_of
+from .presence import has_calls, has_words
 from .reasoning import inline_reasoning
-from .replies import Replies, has_calls, has_words
+from .replies import Replies
 from .specials import Disguise, any_of, special_tokens
 from .stops import Stop, end_of_text, find_stops, token_id
-from .tally import Notes
 from .template import ANSWER, Refusal, Template
 
 _PLUMBING = ("tool_call_id", "id", "type")  # Keys of a message that many templates have no use for.
@@ -56,7 +56,7 @@ class ChatEncoder:
 
     @cached_property
     def _stop_ids(self) -> set[int]:
-        return {token_id(self._tokenizer, stop.token) for stop in self._stops}
+        return {self._tokenizer.eos_token_id, *(token_id(self._tokenizer, stop.token) for stop in self._stops)}
 
     @cached_property
     def _replies(self) -> Replies:
@@ -94,7 +94,7 @@ class ChatEncoder:
         drafts: list[Draft] = []
         checked, count_at = 0, float(limit)
         for index, message in enumerate(chat.messages):
-            if message.role != "assistant" or not message.trained or _is_empty(message):
+            if message.role != "assistant" or not message.trained or message.is_empty:
                 continue
             try:
                 prompt = self._template.render(spelled[:index], True, **chat.variables)
@@ -124,7 +124,7 @@ class ChatEncoder:
         *others, prompt, completion = (message.content for message in chat.messages)
         if others or chat.variables:
             chat.notes.add("unwritten", *["a system message"] * bool(others), *map(repr, chat.variables))
-        ends = (self._stops[0].token, self._stops[1].token)
+        ends = [*(stop.token for stop in self._stops), *filter(None, [self._tokenizer.eos_token])]
         stop, text = next((end for end in ends if completion.rstrip().endswith(end)), None), completion.rstrip()
         if stop is None:
             stop, text = ends[0], completion + ends[0]
@@ -149,9 +149,9 @@ class ChatEncoder:
         """Whether a prompt already has the template's frame around its question."""
         if not self._tokenizer.chat_template:
             return False
-        if self._parse and self._special.match(prompt.lstrip()):
-            return True
         opened = self._special.match(prompt.lstrip())
+        if self._parse and opened and (opened[0] == self._tokenizer.bos_token or opened[0] in self._template.source):
+            return True
         return any(prompt.rstrip().endswith(end) or (opened and end in prompt + completion) for end in self._headers)
 
     @cached_property
@@ -171,15 +171,11 @@ class ChatEncoder:
         return Message(message.role, parts, reasoning, calls, extra, message.trained)
 
 
-def _is_empty(message: Message) -> bool:
-    return not (message.content.strip() or message.calls or message.reasoning or message.extra.get("function_calls"))
-
-
 def _note_unwritten(chat: Conversation, span: slice, text: str) -> None:
     """Tell what the template left out of `text`, of the messages that it is the first to hold."""
-    notes: Notes = chat.notes
+    notes = chat.notes
     if span.start == 0:
-        names = [function_of(tool).get("name") for tool in chat.variables.get("tools", ())]
+        names = [tool.get("name") for tool in map(function_of, chat.variables.get("tools", ())) if type(tool) is dict]
         if not has_words(text, names):
             notes.add("unwritten", "the list of tools")
     for message in chat.messages[span]:

@@ -57,7 +57,8 @@ class Cells:
         """The layouts whose columns the record has. Those that the user named come first."""
         if self.columns.text_column:
             return [("text",)] if self.column("text") is not None else []
-        found = [layout for layout in LAYOUTS if all(self._wanted(name) for name in layout)]
+        present = {name for name in (*self._spellings, *self.columns.names) if self._wanted(name)}
+        found = [layout for layout in LAYOUTS if present.issuperset(layout)]
         named = {name for name, own in self.columns.names.items() if fold(own) in self._spellings}
         return sorted(found, key=lambda layout: -len(named.intersection(layout))) if named else found
 

@@ -3,22 +3,19 @@
 import json
 from typing import Any
 
-import numpy as np
-
 from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, holds_text, is_blank
 from .columns import Cells, Layout
 from .documents import Conversation, Document, Text, Tokens
 from .errors import DataError
 from .messages import Message
 from .tally import Notes, Tally
+from .token_rows import read_tokens
 from .turns import TurnReader
 
-_IGNORED = -100
-_LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
 _RENDERING_ARGUMENTS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "prompt"),
-    *("return_assistant_tokens_mask", "self", "tokenize"),
+    *("return_assistant_tokens_mask", "self", "tokenize", "tools"),
 }
 
 
@@ -36,6 +33,8 @@ def to_document(cells: Cells, tally: Tally) -> Document | None:
         else:
             tally.note("blank_rows", place)
         return None
+    if layout == ("text",) and cells.column("text") == cells.column("chosen") and _holds_messages(cells):
+        layout = ("prompt", "chosen") if cells.has("prompt") else layout  # Answers alone would lack their questions.
     is_text = layout == ("text",) and not _holds_messages(cells)
     if mark := _marked_bad(cells, is_text):
         tally.note("marked_bad", place, repr(mark))
@@ -44,7 +43,7 @@ def to_document(cells: Cells, tally: Tally) -> Document | None:
     if is_text:
         document = Text(place, [as_text(cells.take("text"), place, str(cells.column("text")))])
     elif layout == ("input_ids",):
-        document = _tokens(cells)
+        document = read_tokens(cells)
     else:
         document = _conversation(cells, layout)
     tokenised = isinstance(document, Tokens)
@@ -91,6 +90,8 @@ def _conversation(cells: Cells, layout: Layout) -> Conversation:
         if layout[0] == "instruction":
             messages = _history(cells, reader) + messages
         pair = layout[0] == "prompt" and _are_strings(cells, layout)
+    if any(message.is_empty for message in messages):
+        notes.add("empty_turn")
     if as_weight(cells.peek("weight")) not in (None, 1):
         notes.add("odd_weight")
     return Conversation(cells.place, _with_system(cells, reader, messages), _variables(cells, layout), pair, notes)
@@ -187,30 +188,3 @@ def _variables(cells: Cells, layout: Layout) -> dict[str, Any]:
             variables["tools"] = tools
     as_json_text(variables, cells.place, "tools")
     return {name: value for name, value in variables.items() if not is_blank(value)}
-
-
-def _tokens(cells: Cells) -> Tokens:
-    ids = _integers(cells, "input_ids")
-    trained = np.ones(len(ids), dtype=bool)
-    if cells.has("labels"):
-        labels = _integers(cells, "labels", len(ids))
-        trained = labels != _IGNORED
-        if len(wrong := np.flatnonzero(trained & (labels != ids))):
-            raise DataError(
-                f"{cells.place}: label {labels[wrong[0]]} stands beside token {ids[wrong[0]]}; "
-                f"each label must be its own token or {_IGNORED}, since the loss shifts them itself"
-            )
-    for name in filter(cells.has, _LABEL_MASKS):
-        trained &= _integers(cells, name, len(ids)) != 0
-    real = _integers(cells, "attention_mask", len(ids)) != 0 if cells.has("attention_mask") else slice(None)
-    return Tokens(cells.place, ids[real], trained[real])
-
-
-def _integers(cells: Cells, name: str, length: int | None = None) -> np.ndarray:
-    items = as_list(cells.take(name), cells.place, name)
-    kinds = (int, bool) if "mask" in name else (int,)
-    if wrong := [item for item in items if type(item) not in kinds or abs(item) >= 2**63]:
-        raise DataError(f"{cells.place}: {name!r} holds {wrong[0]!r:.40}; write it as a flat list of whole numbers")
-    if length is not None and len(items) != length:
-        raise DataError(f"{cells.place}: {name!r} has {len(items)} entries for {length} tokens; make them equally long")
-    return np.array(items, dtype=np.int64)

@@ -24,6 +24,11 @@ class Message:
     def content(self) -> str:
         return "\n".join(self.parts)
 
+    @property
+    def is_empty(self) -> bool:
+        # Some data has its tool calls as ready-made text, under "function_calls".
+        return not (self.content.strip() or self.calls or self.reasoning or self.extra.get("function_calls"))
+
 
 def function_of(call: Call) -> dict[str, Any]:
     """The part of a tool call that holds its name and arguments."""

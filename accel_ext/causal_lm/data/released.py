@@ -4,7 +4,6 @@ That version's checkpoints know their data only by a digest of its tokens and la
 the same data now has another digest. Making the old labels again is the only way to tell that from other data.
 """
 
-import copy
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -108,7 +107,7 @@ def _turns(value: Any, role: str) -> list[dict[str, Any]]:
 
 
 def _stream(texts: Iterable[Text], encoder: Encoder) -> Iterator[np.ndarray]:
-    end = [encoder.tokenizer.eos_token_id]
+    end = [encoder.copy_tokenizer().eos_token_id]
     framed = (itertools.chain([encoder.prefix], recut(text.pieces), [end]) for text in texts)
     return encoder.batched(itertools.chain.from_iterable(framed))
 
@@ -126,7 +125,7 @@ class _Labeller:
     """Finds a reply by rendering the whole conversation again with a marker in the reply's place."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, self._tokenizer = encoder, copy.deepcopy(encoder.tokenizer)
+        self._encoder, self._tokenizer = encoder, encoder.copy_tokenizer()
         self._special = any_of(special_tokens(self._tokenizer))
 
     def encode(self, chat: _Chat) -> tuple[np.ndarray, np.ndarray]:

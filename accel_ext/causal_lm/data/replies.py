@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from .cells import leaves
-from .messages import Message, function_of
+from .messages import Message
+from .presence import has_calls, has_text
 from .reasoning import inline_reasoning, just_closed, left_open, without_tags
 from .stops import Stop
 from .tally import Notes
@@ -17,7 +17,6 @@ from .template import ANSWER, CALL, THOUGHT, TOOLS, Refusal, Spelled, Template, 
 
 _PLACEHOLDER, _ANCHOR = marker(10), marker(11)
 _FIRST_CALL_MARKER = 100
-_WORD = re.compile("[A-Za-z0-9]+")  # What is left of a text under any kind of escaping.
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]{0,64}\Z")
 _SWITCH = re.compile(r"\b\w*(?:think|reason)\w*\b")
 
@@ -45,7 +44,7 @@ class Replies:
 
         text = self._written(history, prompt, message, variables)
         contents = [inline.thought, inline.answer] if inline else message.parts
-        if not all(_has_text(text, content) for content in contents):
+        if not all(has_text(text, content) for content in contents):
             # The template cuts the content, so it gets a placeholder that it has no reason to cut.
             text = self._written(history, prompt, replace(message, parts=[_PLACEHOLDER]), variables)
             text = text.replace(_PLACEHOLDER, message.content)
@@ -54,9 +53,9 @@ class Replies:
 
         if message.calls or message.reasoning:
             self._check_shape(message, variables, wrote_reasoning)
-        if not _has_text(text, message.reasoning):
+        if not has_text(text, message.reasoning):
             raise self._no_room_to_reason(variables)
-        if not all(_has_text(text, content) for content in contents):
+        if not all(has_text(text, content) for content in contents):
             raise _drops("the content of a reply")
         if not has_calls(text, message):
             raise _drops("tool calls, or some of their arguments")
@@ -166,30 +165,6 @@ class Replies:
     def _takes_reasoning(self, variables: dict[str, Any]) -> bool:
         prompt, whole = self._trial(variables, prompt=True), self._trial(variables, reasoning=True)
         return bool(left_open(prompt)) or (whole.startswith(prompt) and THOUGHT in whole)
-
-
-def has_words(text: str, value: Any) -> bool:
-    """Whether the strings and numbers in `value` are in `text`, in whatever way it quotes and escapes them."""
-    pieces = (str(leaf) for leaf in leaves(value) if leaf is not None and not isinstance(leaf, bool))
-    return all(piece.strip() in text or _has_escaped(text, piece) for piece in pieces)
-
-
-def has_calls(text: str, message: Message) -> bool:
-    """Whether the names and arguments of the message's tool calls are in `text`."""
-    functions = map(function_of, message.calls)
-    pieces = [[function["name"], [*(given := function.get("arguments", {}))], given] for function in functions]
-    return has_words(text, [pieces, message.extra.get("function_calls")])
-
-
-def _has_escaped(text: str, piece: str) -> bool:
-    words = set(_WORD.findall(piece))
-    if not words:
-        return "\\" in text or "&" in text
-    return all(word in text for word in words)
-
-
-def _has_text(text: str, piece: str) -> bool:
-    return piece.strip() in text or "".join(piece.split()) in "".join(text.split())
 
 
 def _with_reasoning_closed(prompt: str, text: str, message: Message, notes: Notes) -> tuple[str, bool]:

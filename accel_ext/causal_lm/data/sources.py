@@ -154,16 +154,16 @@ def _without_filled_nulls(row: dict[str, Any], features: Any = None) -> dict[str
     return {name: _without_nulls(value, features and features.get(name)) for name, value in row.items()}
 
 
-def _without_nulls(value: Any, feature: Any) -> Any:
+def _without_nulls(value: Any, feature: Any, kept: tuple[str, ...] = ("content", "value")) -> Any:
+    """The keys in `kept` stay in the outermost objects, which are messages: a null is their content."""
     if type(feature).__name__ == "Json":  # Stored as JSON text, so its nulls are the user's own.
         return value
     if isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
-        return [_without_nulls(item, getattr(feature, "feature", None)) for item in value]
+        return [_without_nulls(item, getattr(feature, "feature", None), kept) for item in value]
     if isinstance(value, dict):
         types = feature if isinstance(feature, dict) else {}
-        is_message = "role" in value and "content" in value and value["role"] in ("assistant", "user", "tool")
-        kept = {key: item for key, item in value.items() if item is not None or (is_message and key == "content")}
-        return {key: _without_nulls(item, types.get(key)) for key, item in kept.items()}
+        present = {key: item for key, item in value.items() if item is not None or key in kept}
+        return {key: _without_nulls(item, types.get(key), ()) for key, item in present.items()}
     return value
 
 

@@ -1,5 +1,6 @@
 """Read messages as OpenAI, ShareGPT and their relatives write them."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +48,8 @@ class TurnReader:
                 f'{self._place}: each message needs a "role" and a "content", but one is {item!r:.80}; '
                 "if its keys have other names, pass --columns role=KEY content=KEY"
             )
-        role = _OTHER_NAMES.get(fold(role), fold(role))
+        role = fold(unicodedata.normalize("NFKC", role)).rstrip(".:")
+        role = _OTHER_NAMES.get(role, role)
         role = role if "role" in present else _SHAREGPT_NAMES.get(role, role)
         content = present.get("content", present.get("value"))
         calls = present.get("tool_calls") or present.get("function_call")
@@ -64,8 +66,6 @@ class TurnReader:
             elif key not in _READ_HERE and key not in _MARKS:
                 as_json_text(value, self._place, key)
                 message.extra[key] = value
-        if not (message.content or message.calls or message.reasoning or message.extra.get("function_calls")):
-            self._notes.add("empty_turn")
         return self._with_results(message, present.get("tool_responses"))
 
     def _key(self, key: str) -> str:

@@ -62,6 +62,19 @@ def test_any_text_in_any_layout_mixed_in_json_or_csv(seed, read, encode, tokeniz
     assert read(tmp_path / "a.csv") == expected * len(rows)
 
 
+def test_the_chosen_column_alone_still_gets_its_question(read):
+    assert read(CHAT_CASES / "preference.jsonl", text_column="chosen") == read(MESSAGES)
+
+
+def test_values_as_people_and_pandas_write_them(encode, tally):
+    expected, missing = encode(exchange("Why?", "So.")), float("nan")
+    assert encode({"messages": [QUESTION | {"role": "User:"}, ANSWER | {"weight": missing}]}) == expected
+    assert encode({"instruction": "Why?", "input": missing, "output": "So.", "system": missing}) == expected
+    assert encode({"input_ids": [5.0, 6.0]}) == [~5, 6] and not tally.counts
+    encode({"instruction": None, "output": "So."}, {"prompt": "", "completion": "So."})
+    assert tally.counts == {"empty_turn": 2}
+
+
 def test_alpacas_input_and_history(encode):
     row = {"instruction": "Add.", "input": "1 2", "output": "3", "history": [["Hi", "Hello"]]}
     assert encode(row) == encode(exchange("Hi", "Hello", "Add.\n\n1 2", "3"))
@@ -142,7 +155,7 @@ def test_token_ids_are_trained_on_as_they_are(encode):
     assert encode({"input_ids": "[5, 6, 7]", "completion_mask": [0, 0, 1]}) == [~5, ~6, 7]
     assert encode({"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}) == [~5, 6]
     stored = encode(exchange("Why?", "So."))
-    row = {"input_ids": ids(stored), "labels": [max(token, -100) if token >= 0 else -100 for token in stored]}
+    row = {"input_ids": ids(stored), "labels": [token if token >= 0 else -100 for token in stored]}
     assert encode(row, exchange("Why?", "So.")) == 2 * stored
 
 
@@ -153,6 +166,7 @@ def test_token_ids_are_trained_on_as_they_are(encode):
         ({"input_ids": [5, -1]}, "token -1, which is outside"),
         ({"input_ids": [5, 2**32 + 6]}, "outside"),
         ({"input_ids": [5, 2**70]}, "whole numbers"),
+        ({"input_ids": [5, 6.5]}, "whole numbers"),
         ({"input_ids": [[5, 6]]}, "flat list of whole numbers"),
         ({"input_ids": [5, 6], "labels": [6]}, "1 entries for 2 tokens"),
         ({"input_ids": [5, 6], "labels": [6, -100]}, "its own token or -100"),

@@ -44,6 +44,10 @@ CONVERSATIONS = {
     "reasoning": [ASK, assistant("Answer1 here", "Thought1 here"), AGAIN, assistant("Answer2 here", "Thought2 here")],
     "inline reasoning": [ASK, INLINE[0], AGAIN, INLINE[1]],
     "tool": [ASK, assistant(None, None, call(1)), result(1), ANSWER, AGAIN, SECOND],
+    "two rounds of tools": [
+        *(ASK, assistant(None, None, call(1)), result(1)),
+        *(assistant(None, None, call(2)), result(2), ANSWER),
+    ],
     "parallel tools": [ASK, assistant(None, None, call(1), call(2)), result(1), result(2), ANSWER],
     "tool with text": [ASK, assistant("Preface1 here", None, call(1)), result(1), ANSWER],
     "tool with reasoning": [ASK, assistant(None, "Thought1", call(1)), result(1), assistant("Answer1", "Thought2")],
@@ -96,7 +100,7 @@ def check_second_opinion(name, tokenizer, record, examples):
     only_theirs = tokenizer.decode([~token for token, marked in pairs if token < 0 and marked])
     # After a tool's output this one's generation prompt has no header, so the model must write it.
     header = "<|turn>model" if name == "diffusion_gemma_training" else ""
-    assert only_ours.strip() in ("", header)
+    assert not only_ours.replace(header, "").strip()
     # Markers may also cover the end of the generation prompt, and what follows the token that ends the turn.
     assert not re.sub(r"<[^\s<>]+>|assistant|model|thought", "", only_theirs).strip()
     return True
