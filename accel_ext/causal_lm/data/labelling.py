@@ -1,12 +1,15 @@
 """Tokenise a rendered example, and mark the tokens of its replies."""
 
 import itertools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from .specials import Disguise
+
+_WORD_START = re.compile(r"(?<=\S) \S")  # Tokenizers start a word at its leading space.
 
 Example = tuple[np.ndarray, np.ndarray]  # Token ids, and which of them are labels.
 
@@ -55,10 +58,9 @@ class Labeller:
         ids, offsets = self._tokenize(draft.text, disguise)
         starts = self._inside_tokens([span.start for span in draft.spans], ids, offsets)
         stops = self._inside_tokens([at for span in draft.spans for at in (span.stop, span.end)], ids, offsets)
-        if cuts := sorted({*(starts if cut else ()), *stops}):
-            apart = self._tokenize(draft.text, disguise, cuts)
-            if self._decode(apart[0]) == self._decode(ids):
-                ids, offsets = apart
+        cuts = sorted({*(starts if cut else ()), *stops})
+        for place in cuts:
+            ids, offsets = self._cut(draft.text, disguise, ids, offsets, place, cuts)
         trained = np.zeros(len(ids), dtype=bool)
         last_tokens = []
         for span in draft.spans:
@@ -78,10 +80,29 @@ class Labeller:
             if index < len(ids) and offsets[index, 0] < place and ids[index] not in self._added
         ]
 
-    def _tokenize(self, text: str, disguise: Disguise, cuts: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Return ids, and each token's (start, end) in `text`. No token spans one of the `cuts`."""
-        ids, offsets, at = [], [], 0
-        for start, end in itertools.pairwise([0, *(cuts or ()), len(text)]):
+    def _cut(
+        self, text: str, disguise: Disguise, ids: np.ndarray, offsets: np.ndarray, place: int, cuts: list[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Tokenise the words around `place` again, with no token across `cuts`, unless that would change the text."""
+
+        def starts_word(index: int) -> bool:
+            at = offsets[index, 0]
+            return at == offsets[index - 1, 1] and (ids[index] in self._added or bool(_WORD_START.match(text, at)))
+
+        inside = int(np.searchsorted(offsets[:, 1], place, side="right"))
+        first = next(filter(starts_word, range(inside - 1, 0, -1)), 0)
+        end = next(filter(starts_word, range(inside + 2, len(ids))), len(ids))
+        left, right = int(offsets[first, 0]) if first else 0, int(offsets[end, 0]) if end < len(ids) else len(text)
+        apart, places = self._tokenize(text, disguise, [left, *(cut for cut in cuts if left < cut < right), right])
+        if self._decode(apart) != self._decode(ids[first:end]):
+            return ids, offsets
+        return np.concatenate([ids[:first], apart, ids[end:]]), np.concatenate([offsets[:first], places, offsets[end:]])
+
+    def _tokenize(self, text: str, disguise: Disguise, edges: list[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return ids, and each token's (start, end) in `text`: all of it, or each stretch between two `edges`."""
+        ids, offsets = [], []
+        for start, end in itertools.pairwise(edges or [0, len(text)]):
+            at = start
             for part, as_text in disguise.parts(text[start:end]):
                 # SentencePiece puts a space before a text. After a cut, a line break takes that space with it.
                 lead = "\n" if self._adds_space and part and 0 < start == at else ""
