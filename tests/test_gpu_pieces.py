@@ -17,8 +17,10 @@ pytestmark = pytest.mark.processes
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """`datasets` cannot be imported, as on a bare GPU machine."""
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['datasets'] = None\n")
+    """Three packages cannot be imported, as on a bare GPU machine."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update(datasets=None, pyarrow=None, matplotlib=None)\n"
+    )
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
     monkeypatch.setenv("OUT", str(tmp_path / "out"))
 

@@ -13,9 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import pyarrow
-import pyarrow.parquet
-
 from .errors import DataError, brief
 from .files import format_of, is_gzipped
 
@@ -58,7 +55,7 @@ def _opened(path: Path, encoding: str | None) -> Iterator[IO[Any]]:
         raise DataError(
             f"{path}: is not {encoding} text; pass its --encoding (such as cp1252 or utf-16), or save it as UTF-8"
         ) from error
-    except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path}: cannot be read ({brief(error)}); check the file, or copy it again") from error
 
 
@@ -73,10 +70,15 @@ def _too_long(place: str) -> DataError:
 
 
 def _parquet_records(stream: IO[bytes], path: Path) -> Iterator[Record]:
-    table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    batches = table.iter_batches(batch_size=256, use_threads=False)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-        yield f"{path}, row {number}", row
+    import pyarrow.parquet  # only here, so that other files can be read where it is not installed
+
+    try:
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        batches = table.iter_batches(batch_size=256, use_threads=False)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield f"{path}, row {number}", row
+    except pyarrow.ArrowException as error:
+        raise OSError(brief(error)) from error
 
 
 _JSON_GAP = re.compile(r"[\s,\ufeff]*")  # Joining files with `cat` leaves byte-order marks between records.

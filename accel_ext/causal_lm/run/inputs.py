@@ -60,7 +60,7 @@ def load_data(
 
 def keep_examples_apart(options: Options, data: Splits, model: Any) -> None:
     """Undo the packing if this model would leak between examples. Finding that out takes its real weights."""
-    if data.packed and not supports_packing(model):
+    if data.packed and not supports_packing(model, data.block_size):
         if options.packing == "on":
             raise RecipeError("this model would let packed examples see each other; pass --packing off")
         data.lay_out(pack=False)

@@ -13,6 +13,7 @@ from ..data import Loader, Position, Splits
 from .errors import RecipeError
 from .inputs import count_updates
 from .options import Options
+from .released import RULES, continues_released_run
 
 _DATA, _PRECISION, _LABELS = "the tokenised data", "the mixed precision", "the version of the labels"
 _NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION, _LABELS)  # Checkpoints of version 0.1.0 lack these.
@@ -27,6 +28,7 @@ class Settings(dict[str, str]):
         values |= {"--block_size": data.block_size, "--packing": data.packed, _DATA: data.digest, _LABELS: 2}
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
+        values |= {} if continues_released_run(options) else {RULES: 2}
         super().__init__({name: json.dumps(value) for name, value in values.items()})
         self._options, self._data = options, data
         # A checkpoint from before an option existed was made with its default.
