@@ -71,6 +71,17 @@ def is_compiled_call(function: Any) -> bool:
     return function is torch.ops.higher_order.inductor_compiled_code
 
 
+def is_random_state_call(function: Any) -> bool:
+    """How a traced graph saves the random state in forward, and draws the same again in backward."""
+    return getattr(function, "__name__", None) in ("run_and_save_rng_state", "run_with_rng_state")
+
+
+def is_grouped_product(operator: Any) -> bool:
+    return operator.overloadpacket.__name__ in ("_grouped_mm", "grouped_mm_fallback")
+
+
+INDEX_PUT, LINALG_CHECK = torch.ops.aten._index_put_impl_, torch.ops.aten._linalg_check_errors
+TO_COPY, COLLECTIVES = torch.ops.aten._to_copy, ("c10d", "_c10d_functional")
 VISIBLE_TO_DISPATCH = {"wrap_inductor_compiled_regions": True}
 no_function_modes = torch._C.DisableTorchFunction
 
@@ -187,15 +198,13 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [table for table in tables if table]
 
 
+def hook_tables_of_every_module() -> list[dict[int, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Its own, or ones for every module."""
-    shared = nn.modules.module
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or shared._global_forward_pre_hooks
-        or shared._global_forward_hooks
-    )
+    return bool(module._forward_pre_hooks or module._forward_hooks or any(hook_tables_of_every_module()))
 
 
 def hooks_ever_registered() -> int:
@@ -342,6 +351,8 @@ def retype_loader(loader: Any, subclass: type) -> None:
 
 ATTENTION_NAME = "_attn_implementation_internal"
 LOSS_FUNCTION = "_loss_function"
+NO_WEIGHT_DECAY = "_no_weight_decay"
+PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
 
 
 def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:

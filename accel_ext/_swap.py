@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+Swap = tuple[object, str, object]
 _ABSENT = object()
 
 
 @contextlib.contextmanager
-def swapped(replacements: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+def swapped(replacements: Iterable[Swap]) -> Iterator[None]:
     """Set each `(object, name, value)` on the instance alone, and put back exactly what was there."""
     undo = []
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import accelerate
@@ -20,9 +20,9 @@ from .checkpoint import loaders
 from .checkpoint.state import Checkpointer
 from .checkpoint.weights import master_state_dict
 from .errors import PrecisionError
-from .optim.engine import Engine, why_not_compact
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
+from .optim.store import Store, why_not_compact
 from .precision import bridges, casting
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
@@ -30,6 +30,7 @@ from .step.arguments import foreign_engine
 from .step.compiler import UpdateCompiler
 from .step.regions import compile_in_place
 from .step.step import Step
+from .step.types import LossFunction
 
 
 def _plain(optimizer: Any) -> Optimizer:
@@ -81,7 +82,7 @@ class Accelerator(accelerate.Accelerator):
     def _start_afresh(self) -> None:
         this = weakref.proxy(self)  # as with stock, dropping the accelerator frees its loaders at once
         self._loop = StockLoop(this, self._precision, UpdateCompiler(self.state.dynamo_plugin, self.device))
-        self._checkpointer = Checkpointer(this, self._precision, self._loop)
+        self._checkpointer = Checkpointer(this, self._loop)
 
     # Preparing
 
@@ -106,9 +107,9 @@ class Accelerator(accelerate.Accelerator):
         if foreign_engine(self) or is_lomo or _compat.is_prepared(optimizer):
             return super().prepare_optimizer(optimizer, device_placement=device_placement)
         with self._preparation([optimizer]):
-            engine = Engine(optimizer, _compat.prepared(self, "models"), self._plain_optimizers, self.is_fsdp2)
+            store = Store(optimizer, _compat.prepared(self, "models"), self._plain_optimizers, self.is_fsdp2)
             placement = self.device_placement if device_placement is None else device_placement
-            result = PreparedOptimizer(optimizer, placement, self.scaler, self._loop, engine)
+            result = PreparedOptimizer(optimizer, placement, self.scaler, self._loop, store)
             _compat.prepared(self, "optimizers").append(result)
             return result
 
@@ -135,7 +136,7 @@ class Accelerator(accelerate.Accelerator):
             self._precision.give_masters_to_strays(given)
         fresh = [model for model in models if not any(model is known for known in _compat.prepared(self, "models"))]
         for model in fresh if self.native_amp else ():
-            bridges.control_autocast(model)
+            bridges.control_autocast(model, self._precision.autocast_control)
 
         # Stock's regional compilation copies modules, and under FSDP2 it shards the compile wrapper. Either way the
         # plain model, which a step runs, would no longer be the one that the user holds.
@@ -149,7 +150,7 @@ class Accelerator(accelerate.Accelerator):
         for optimizer in self._loop.optimizers:
             optimizer.follow_layout()
             if optimizer.is_compact:  # later, a forward pass would be holding the weights that this moves
-                optimizer.engine.refresh(weights_may_have_changed=True)
+                optimizer.store.refresh(weights_may_have_changed=True)
 
     def _compact_obstacle(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
         if self.is_fsdp2:
@@ -173,12 +174,10 @@ class Accelerator(accelerate.Accelerator):
         """Run the prepared models in fp32, for validation. Half weights are widened one layer at a time."""
         if (engine := foreign_engine(self)) or (self.is_fsdp2 and self.mixed_precision != "no"):
             raise PrecisionError(f"{engine or 'FSDP2'} casts the weights itself, so they cannot run in fp32.")
-        previous, bridges.AutocastControl.disabled = bridges.AutocastControl.disabled, True
-        try:
-            with swapped([(self, "native_amp", False)]), torch.autocast(self.device.type, enabled=False):
-                yield
-        finally:
-            bridges.AutocastControl.disabled = previous
+        controls = bridges.autocast_controls(m for model in _compat.prepared(self, "models") for m in model.modules())
+        swaps = [(control, "disabled", True) for control in controls | {self._precision.autocast_control}]
+        with swapped([(self, "native_amp", False), *swaps]), torch.autocast(self.device.type, enabled=False):
+            yield
 
     # A stock loop
 
@@ -217,7 +216,7 @@ class Accelerator(accelerate.Accelerator):
 
     def make_step(
         self,
-        loss_fn: Callable[[Any, Any], Any],
+        loss_fn: LossFunction,
         model: nn.Module,
         optimizer: Any,
         scheduler: Any = None,
@@ -237,9 +236,7 @@ class Accelerator(accelerate.Accelerator):
             compile: `True` compiles or raises, `False` does not, `None` follows the launch profile.
             capture: The same, for replaying the step as a graph.
         """
-        step = Step(
-            self, self._precision, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture
-        )
+        step = Step(self, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
         self._checkpointer.registry.add(step)
         return step
 

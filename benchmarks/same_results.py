@@ -90,7 +90,7 @@ def digests_of(source: Path) -> dict[str, str]:
     """This very file runs in new processes, on the package in the folder `source`."""
     environment = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
     two = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    found = {}
+    found: dict[str, str] = {}
     for launcher in ([], two):
         output = subprocess.check_output([sys.executable, *launcher, __file__, "--here"], env=environment, text=True)
         found |= json.loads(output.splitlines()[-1])

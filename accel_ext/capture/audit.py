@@ -29,11 +29,13 @@ _SILENT_READS = {
     Tensor.__repr__: "printing a tensor",
     Tensor.__format__: "printing a tensor",
 }
-_INDEX_PUT = (aten.index_put_, aten.index_put, aten._index_put_impl_)
+_INDEX_PUT = (aten.index_put_, aten.index_put, _compat.INDEX_PUT)
 
 
 @dataclass(frozen=True)
 class Hazard:
+    """Something that stands in the way of capture, with its line and its fix."""
+
     where: str
     what: str
     fix: str
@@ -64,7 +66,7 @@ def _loops_on_the_host(rows: Tensor) -> bool:
 
 def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
     packet = func.overloadpacket
-    if torch.Tag.data_dependent_output in func.tags or packet is aten._linalg_check_errors:
+    if torch.Tag.data_dependent_output in func.tags or packet is _compat.LINALG_CHECK:
         return "a value is read from the device (.item(), float() or `if tensor:`)", _STAY_ON_DEVICE
     if packet is aten.index or packet in _INDEX_PUT:
         accumulates = len(args) > 3 and args[3]
@@ -74,7 +76,7 @@ def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
             if _masks(args[1]) and not fills
             else None
         )
-    if packet.__name__ in ("_grouped_mm", "grouped_mm_fallback") and _loops_on_the_host(args[0]):
+    if _compat.is_grouped_product(func) and _loops_on_the_host(args[0]):
         return "the experts' product reads its group sizes from the device", "train in bf16 on an H100 or later"
     if torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
         return f"{packet.__name__} reads the size of its result from the device", _MASK_INSTEAD
@@ -164,7 +166,7 @@ class Audit(_compat.TorchDispatchMode):
         on_device = [x for x in inputs if x.device.type == self.device.type]
         if on_device and (read := _host_read(func, args, kwargs)):
             self.report(*read)
-        if func.namespace in ("c10d", "_c10d_functional"):
+        if func.namespace in _compat.COLLECTIVES:
             self.report(
                 "the loss communicates with other processes", "return local values and gather them after the step"
             )
@@ -178,7 +180,7 @@ class Audit(_compat.TorchDispatchMode):
             on_host = [x for x in inputs + outputs if x.is_cpu and x.numel()]
             mixed = any(not x.is_cpu for x in inputs + outputs)
             baked = [x for x in on_host if x.ndim or _compat.storage_id(x) not in self._literals]
-            copies = func.overloadpacket in (aten._to_copy, aten.copy_)
+            copies = func.overloadpacket in (_compat.TO_COPY, aten.copy_)
             if (mixed and (baked or (on_host and copies))) or (
                 on_host and torch.Tag.nondeterministic_seeded in func.tags
             ):
@@ -235,6 +237,6 @@ class CompiledAudit(Audit):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _compat.is_compiled_call(func):
+        if _compat.is_compiled_call(func) or _compat.is_random_state_call(func):
             return func(*args, **(kwargs or {}))
         return super().__torch_dispatch__(func, types, args, kwargs)

@@ -1,16 +1,16 @@
 """What the capture backends have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 Function = Callable[[], Any]
 
 
-class Backend:
-    """This one records nothing: the step's Python runs again, over the static buffers."""
+class Backend(ABC):
+    """Records a function, so that it can be replayed without its Python."""
 
-    description = "static buffers with no tape: on CPU a compiled step is taped only with Inductor and causal_lm_loss"
-    audits_recording = False
+    description: str
     # False if `record` gets its result from a first replay, so that the function has never run uncaptured.
     runs_while_recording = True
     # Whether its graphs keep their working memory between replays.
@@ -24,12 +24,12 @@ class Backend:
         """False if a function that borrowed the graphs' memory left a tensor there, which a replay would overwrite."""
         return True
 
+    @abstractmethod
     def record(self, function: Function) -> tuple[Function, Any]:
         """Execute `function` exactly once. Returns a function that does it again, and this execution's result.
 
         A replay may overwrite the tensors of any earlier result.
         """
-        return function, function()
 
 
 class RecordingFailed(Exception):

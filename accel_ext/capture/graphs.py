@@ -4,9 +4,9 @@ import contextlib
 import gc
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from ..errors import CaptureError
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
 from .backend import Backend, Function, RecordingFailed
+from .change import Change
 from .check import Reading
 from .cuda import CudaGraphs
+from .runner import Counts, Runner
 from .snapshot import Snapshot, Writes
 from .tape import Tape
 
@@ -27,12 +29,6 @@ _MAX_CHANGES_IN_A_ROW = 4
 _MAX_CHANGES_WITHOUT_REPLAY = 12
 _MAX_SHORTAGES = 8  # times that the graphs are freed for want of memory
 _SEE_THE_DOCS = "see docs/troubleshooting.md"
-
-
-class Counts(Protocol):
-    captures: int
-    replays: int
-    uncaptured: int
 
 
 class StepState(NamedTuple):
@@ -53,10 +49,9 @@ class _Entry:
     disagreements: int = 0
 
 
-class Graphs:
+class Graphs(Runner):
     """`rehearse(batch, audit)` audits a forward pass and undoes it. A compiled step needs that, because the audit
-    runs uncompiled, and a warm-up step must round as every other step does. `tapes` says whether a CPU may
-    replay the step without its Python.
+    runs uncompiled, and a warm-up step must round as every other step does.
 
     The function that is run returns a tuple that begins with the loss, and adds its gradients to `state().gradients`.
     """
@@ -68,13 +63,11 @@ class Graphs:
         counts: Counts,
         where: str,
         rehearse: Callable[[Any, Audit], None] | None,
-        tapes: bool,
         state: Callable[[], StepState],
     ) -> None:
-        self._tapes = tapes
+        super().__init__(counts)
         self._device = device
         self._required = required
-        self._counts = counts
         self._where = where
         self._rehearse = rehearse
         self._state = state
@@ -86,39 +79,35 @@ class Graphs:
         self._changes_in_a_row = 0
         self._replays_at_changes: deque[int] = deque(maxlen=_MAX_CHANGES_WITHOUT_REPLAY)
         self.failure: Hazard | None = None
-        self.replaying = False  # stays set if a replay raised half way
         self.calls_past_cap = 0
         self.cautions: list[str] = []
         self.restarts: dict[str, int] = {}
         self.backend = self._new_backend()
 
     def _new_backend(self) -> Backend:
-        if self._device.type == "cuda":
-            return CudaGraphs(self._device)
-        return Tape() if self._tapes else Backend()
+        return CudaGraphs(self._device) if self._device.type == "cuda" else Tape()
 
     @property
     def captured_signatures(self) -> int:
         return sum(entry.replay is not None for entry in self._entries.values())
 
-    def note_change(self, change: str | None) -> None:
-        """Called before each step with what the user changed, if anything. Every graph has the old state baked in."""
+    def note_change(self, change: Change | None) -> None:
+        """Every graph has the old state baked in."""
         self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
         if change is None or self.failure is not None:
             return
         if self._entries:
-            self._note_restart(change)
+            self._note_restart(str(change))
         self._drop_graphs()
         self._replays_at_changes.append(self._counts.replays)
         never_replays = self._replays_at_changes.count(self._counts.replays) == _MAX_CHANGES_WITHOUT_REPLAY
-        if not change.startswith("`"):  # not a variable
+        if not change.is_variable:
             if never_replays:
                 self._warn_once(f"the step is never replayed, because {change} keeps changing. Update tensors in place")
         elif self._changes_in_a_row >= _MAX_CHANGES_IN_A_ROW or never_replays:
             self._fail(Hazard(self._where, f"the loss reads {change}, Python state that keeps changing", PASS_IT_IN))
 
     def note_counter(self, name: str) -> None:
-        """The call that was recorded changed this number. Nothing shows whether the loss will ever depend on it."""
         self._warn_once(
             f"the loss changes `{name}`, which stops once the step is replayed. If it matters, {PASS_IT_IN}"
         )
@@ -183,12 +172,10 @@ class Graphs:
         return function()
 
     def run_aside(self, function: Function) -> Any:
-        """Work that is no part of the step, and that can be started again from its beginning."""
         return self._with_room(lambda: self._direct(function))
 
     def run(self, function: Callable[[Any], Any], batch: Any, settings: Hashable) -> Any:
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
-        self.replaying = False
         entry = self._entry_for(batch, settings) if self.failure is None else None
         if entry is None:
             return self._uncaptured(lambda: function(batch))
@@ -221,10 +208,8 @@ class Graphs:
             return self._warm_up(entry, call)
         if entry.replay is None and self.backend.runs_while_recording:
             result = self._record(entry, call)
-            if entry.replay in (None, call):  # there is no graph to check
-                entry.checked = entry.replay is not None
-                self._counts.replays += entry.checked
-                self._counts.uncaptured += not entry.checked
+            if entry.replay is None:
+                self._counts.uncaptured += 1
                 return result
         else:
             result = self._direct(call)
@@ -313,7 +298,7 @@ class Graphs:
 
     def _record(self, entry: _Entry, call: Function) -> Any:
         audit = None
-        if self.backend.audits_recording:  # a GPU raises by itself at a host read
+        if self.backend.runs_while_recording:  # a GPU raises by itself at a host read
             audit = (Audit if self._rehearse is None else CompiledAudit)(self._device, strict=self._required)
             entry.audit = entry.audit if self._rehearse is None else None  # a rehearsal's trace is of other operators
         function = call if audit is None else lambda: self._audited(audit, call)
@@ -358,3 +343,14 @@ class Graphs:
         self._update = settings, recorded[0]
         self._counts.captures += 1
         return recorded[1]
+
+    def describe(self, why: str) -> Iterator[str]:
+        if self.failure:
+            yield f"Capture: off, because the step cannot be captured. {self.failure}"
+            return
+        yield f"Capture: on ({why}), using {self.backend.description}."
+        yield f"  Batch signatures captured: {self.captured_signatures}. The cap is {MAX_SIGNATURES}."
+        if self.calls_past_cap:
+            yield f"  {self.calls_past_cap} calls with shapes past the cap ran uncaptured. Fix: pad to a few sizes."
+        yield from (f"  Caution: {caution}." for caution in self.cautions)
+        yield from (f"  Warmed up again {n} time(s), after a change to {what}." for what, n in self.restarts.items())

@@ -12,7 +12,6 @@ from .._watch import DictWatch
 
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
-_PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
 _forward_of = attrgetter("forward")
 _requires_grad = attrgetter("requires_grad")
 
@@ -23,7 +22,7 @@ def _settings(module: nn.Module) -> Iterator[tuple[dict[Any, Any], Any]]:
     yield attributes, "forward"  # usually absent, until a script sets it
     for name, value in attributes.items():
         is_own = not is_torchs and not name.startswith("_")
-        if name in ("training", *_PEFT_SETTINGS) or (
+        if name in ("training", *_compat.PEFT_SETTINGS) or (
             isinstance(value, SCALARS) and (is_own or name in _TORCH_SETTINGS)
         ):
             yield attributes, name
@@ -64,7 +63,8 @@ class ModuleState:
 
     def _find_hooks(self) -> list[dict[int, Any]]:
         self._registered = _compat.hooks_ever_registered()
-        return [table for module in self.modules for table in _compat.hook_tables(module)]
+        tables = (table for module in self.modules for table in _compat.hook_tables(module))
+        return [*_compat.hook_tables_of_every_module(), *tables]
 
     def _current_hooks(self) -> list[int]:
         return list(chain.from_iterable(self._hook_tables))

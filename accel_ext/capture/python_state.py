@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .change import Change
 from .module_state import SCALARS, ModuleState
 
 _MAX_DEPTH = 3
@@ -138,11 +139,11 @@ class PythonState:
         for default in function.__defaults__ or ():
             self._explore(default, "a default argument", depth + 1)
 
-    def _changed_variable(self) -> str | None:
+    def _changed_variable(self) -> Change | None:
         for variable, before in zip(self._variables, self._values, strict=True):
             now = variable.read()
             if now is not before and not (isinstance(now, SCALARS) and type(now) is type(before) and now == before):
-                return f"`{variable.name}`"
+                return Change(variable.name, is_variable=True)
         return None
 
     def settle(self) -> str | None:
@@ -158,11 +159,11 @@ class PythonState:
         self._modules.settle()
         return counter
 
-    def changed(self, hooks: bool) -> str | None:
-        """What the user changed since the last step, in words. Hooks matter only to a graph, and are slow to find."""
-        change = (
-            self._changed_variable() or self._modules.changed() or (self._modules.changed_hooks() if hooks else None)
-        )
+    def changed(self, hooks: bool) -> Change | None:
+        """What the user changed since the last step. Hooks matter only to a graph, and are slow to find."""
+        change = self._changed_variable()
+        if change is None and (subject := self._modules.changed() or (hooks and self._modules.changed_hooks())):
+            change = Change(subject)
         if change is not None:
             self.survey()
         return change

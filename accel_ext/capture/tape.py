@@ -99,7 +99,9 @@ class _Recorder(_compat.TorchDispatchMode):
             return NotImplemented
         with _compat.no_function_modes():
             if _compat.is_compiled_call(func):
-                return self._compiled_graph(*args)
+                return self._opaque(*args)
+            if _compat.is_random_state_call(func):  # from a checkpointed block, compiled by aot_eager
+                return self._opaque(functools.partial(_call, func), kwargs, *args)
             inputs = tensors_in(args, kwargs)
             if not _compat.is_operator(func) or any(x.layout != torch.strided for x in inputs):
                 return func(*args, **kwargs)  # the audit rejects this recording
@@ -123,14 +125,14 @@ class _Recorder(_compat.TorchDispatchMode):
                         self._slots[_compat.storage_id(tensor)] = None
         return result
 
-    def _compiled_graph(self, graph: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        """The graph empties its list of inputs as it runs."""
-        arguments = map_tensors(self.refer, (inputs,))
-        known = set(map(_compat.storage_id, tensors_in(inputs)))
+    def _opaque(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A call that is replayed whole. A compiled graph empties its list of inputs as it runs."""
+        arguments = map_tensors(self.refer, args)
+        known = set(map(_compat.storage_id, tensors_in(args)))
         before = _random_state()
-        result = graph(inputs)
+        result = function(*args)
         after = _random_state()
-        self._add(graph, arguments, tensors_in(result), known, (before, after) if before != after else None)
+        self._add(function, arguments, tensors_in(result), known, (before, after) if before != after else None)
         return result
 
     def _add(self, operator: Any, args: Any, outputs: list[Tensor], known: set[int], draws: Any) -> None:
@@ -145,8 +147,9 @@ class _Recorder(_compat.TorchDispatchMode):
 
 
 class Tape(Backend):
+    """The backend for a CPU."""
+
     description = "the CPU tape, which keeps a CUDA graph's rules"
-    audits_recording = True
 
     def record(self, function: Function) -> tuple[Function, Any]:
         first_state = _random_state()

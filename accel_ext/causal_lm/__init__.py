@@ -1,6 +1,18 @@
-"""Causal language models. The only part of accel_ext that imports transformers, datasets or peft."""
+"""Losses for causal language models, and all that accel_ext knows of transformers' model families."""
 
-from .loss import causal_lm_loss, supports_packing
-from .memory import MemoryPlan, enable_activation_checkpointing, plan_memory
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .loss import causal_lm_loss, supports_packing
+    from .memory import MemoryPlan, enable_activation_checkpointing, plan_memory
 
 __all__ = ["MemoryPlan", "causal_lm_loss", "enable_activation_checkpointing", "plan_memory", "supports_packing"]
+
+
+def __getattr__(name: str) -> object:
+    """These import transformers, which takes seconds. A script that trains another kind of model does not wait."""
+    for module in ("loss", "memory") if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+            return globals().setdefault(name, found)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

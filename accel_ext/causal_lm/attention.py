@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from .. import _compat
 from .._swap import swapped
@@ -51,7 +51,8 @@ def _boolean_mask(**arguments: Any) -> Tensor:
 
 
 def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | None:
-    batch = _batch.get()
+    if (batch := _batch.get(None)) is None:  # the user's loss has gone on to call the model itself
+        return sdpa_mask(**arguments)
     if batch.is_padded or not arguments.get("allow_is_causal_skip", True):
         return _boolean_mask(**arguments)
     rows, tokens, window = arguments["batch_size"], arguments["kv_length"], arguments.get("local_size")
@@ -67,6 +68,8 @@ def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | None:
 
 
 def _mask_for_eager(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor:
+    if _batch.get(None) is None:
+        return eager_mask(dtype=dtype, **arguments)
     mask = _boolean_mask(**arguments)
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, torch.finfo(dtype).min)
 
@@ -128,11 +131,17 @@ AttentionMaskInterface.register(_MASKS_ONLY, _mask_for_sdpa)
 AttentionMaskInterface.register(_NAMES["eager"], _mask_for_eager)
 
 
+def implementation_of(config: Any) -> str | None:
+    """The model's own choice of attention, even while one of ours stands in for it."""
+    name = getattr(config, _compat.ATTENTION_NAME, None)
+    return next((own for own, ours in _NAMES.items() if ours == name), name)
+
+
 def can_serve(model: Any) -> bool:
     """Whether the model goes through transformers' attention interface with an implementation that takes a mask."""
     config = model.config
     return (
-        getattr(config, _compat.ATTENTION_NAME, None) in _NAMES
+        implementation_of(config) in _NAMES
         and model.is_backend_compatible()
         and config.get_text_config() is config
         and not getattr(config, "reorder_and_upcast_attn", False)  # GPT-2 looks for the name "eager"
@@ -152,7 +161,7 @@ def static_masks(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]
     """Yields the inputs with which to call the model."""
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
     documents = None if positions is None else _documents(positions.expand_as(input_ids), mask)
-    name = _NAMES[getattr(model.config, _compat.ATTENTION_NAME)]
+    name = _NAMES[str(implementation_of(model.config))]
     token = _batch.set(_Batch(model, mask is not None, documents))
     step = current_step.get()
     # A block that is recomputed in backward must run the same kernels. Without a step it will find the model's own.

@@ -125,7 +125,7 @@ def _is_fast_on(device: torch.device) -> bool:
 def suits(model: Any, rows: int, tokens: int, device: torch.device) -> bool:
     """Whether the running step can use the kernel for this batch. The first time, it is tried out."""
     step, config = current_step.get(), model.config
-    if step is None or step.static_backend not in _BACKENDS or step.until_backward_ends is None:
+    if step is None or step.static_backend not in _BACKENDS:
         return False
     if not _is_fast_on(device) or not torch.is_autocast_enabled(device.type) or tokens % BLOCK or tokens == BLOCK:
         return False

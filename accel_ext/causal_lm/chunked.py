@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..optim.gradients import Compile
+from ..optim.gradients import Compile, compiled
 from ..step.context import StepContext, current_step
 
 IGNORED = -100
@@ -105,7 +105,7 @@ def _sweep(
     if by_weight is None and needs[1]:
         by_weight = weight.new_zeros(vocabulary, weight.shape[1], dtype=torch.float32)
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] and bias is not None else None
-    kernel: Any = softmax_chunk if job.compile is None else job.compile(softmax_chunk)
+    kernel = compiled(softmax_chunk, job.compile)
     results = []
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
@@ -181,8 +181,8 @@ def linear_loss(
         expected = step.expected_gradient(count).to(count.device)
     elif any(needs) and dtype != torch.float16:
         expected = torch.ones_like(count)
-    buffer = step.claim_gradient(weight) if needs[1] and step.claim_gradient is not None else None
-    half = None if step.half_copy is None else step.half_copy(weight)
+    buffer = step.claim_gradient(weight) if needs[1] else None
+    half = step.half_copy(weight)
     job = _Job(rule, dtype, step.compile, needs, buffer, half if half is not None and half.dtype == dtype else None)
     return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected, job)
 

@@ -17,9 +17,9 @@ from transformers import PreTrainedModel
 
 from .. import _compat
 from ..precision.bridges import is_kept_in_fp32
-from ..step.context import self_contained
+from ..step.context import Promises, promising
 from ..step.types import WeightedLoss
-from . import attention, chunked
+from . import attention, chunked, families
 from .chunked import IGNORED, LogitRule
 from .intercept import HeadCall, intercepted, no_logits
 from .probe import Abilities, abilities
@@ -83,7 +83,15 @@ def _refuse_leaky_packing(inputs: dict[str, Any], model: nn.Module) -> None:
         )
 
 
-@self_contained
+@promising(
+    Promises(
+        reads_no_python_state=True,
+        compiles_itself=True,
+        is_the_chunked_loss=True,
+        is_finite_without_weight=True,
+        untouched_layers=families.untouched_layers,
+    )
+)
 @torch.compiler.disable  # it compiles its own kernels when a step does
 def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     """The mean next-token cross-entropy of any causal language model, without ever holding all the logits.
@@ -117,7 +125,7 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
                     f"{able.why_not_chunked}. The result is right, but takes more memory.",
                     stacklevel=3,
                 )
-            loss, correct = _own_loss(model, root, arguments, batch["labels"], targets, weight)
+            loss, correct = _loss_from_logits(model, root, arguments, batch["labels"], targets, weight)
     return WeightedLoss(loss, weight, {"accuracy": correct / count, "correct": correct})
 
 
@@ -155,7 +163,7 @@ def _chunked_loss(
     return output.loss, guesses[0]
 
 
-def _own_loss(
+def _loss_from_logits(
     model: nn.Module, root: nn.Module, inputs: dict[str, Any], labels: Tensor, targets: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     if hasattr(root, "config") and (isinstance(root, PreTrainedModel) or hasattr(root, "get_base_model")):

@@ -60,7 +60,7 @@ class _GroupedInAnyDtype(_compat.TorchDispatchMode):
     """On fake tensors torch gives the shape of a grouped product only in bf16, though it computes any dtype."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ != "_grouped_mm":
+        if not _compat.is_grouped_product(func):
             return func(*args, **(kwargs or {}))
         return func(*(x.bfloat16() for x in args[:2]), *args[2:], **(kwargs or {})).to(args[0].dtype)
 
@@ -144,7 +144,7 @@ def _plan_row(
         enable_activation_checkpointing(model)
     trained = {p for p in model.parameters() if p.requires_grad}
     decisions = casting.decide(model, PrecisionPolicy(), dtype, trained, use_compact=layout == "compact")
-    bridges.control_autocast(model)
+    bridges.control_autocast(model, bridges.AutocastControl())
     state = [0, 0, 0, 0]
     with _compat.FakeTensorMode(allow_non_fake_inputs=True):
         fakes: dict[Tensor, nn.Parameter] = {}

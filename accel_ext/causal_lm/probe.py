@@ -27,6 +27,8 @@ _MULTIPLIER_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "outp
 
 @dataclass(frozen=True)
 class Abilities:
+    """Which of our shortcuts give this model's own result."""
+
     rule: LogitRule | None  # None if the loss cannot be chunked
     why_not_chunked: str
     static_masks: bool
@@ -155,7 +157,7 @@ def _attempt(probe: Any, *args: Any) -> Any:
 
 def abilities(root: nn.Module, model: Any, device: torch.device) -> Abilities:
     """`model` is the transformers model inside `root`, which may be peft's wrapper of it."""
-    key = getattr(model.config, _compat.ATTENTION_NAME, None), id(model.get_output_embeddings()), model.loss_function
+    key = attention.implementation_of(model.config), id(model.get_output_embeddings()), model.loss_function
     known = _known.setdefault(root, {})
     if key not in known:
         known[key] = _probe(root, model, device)

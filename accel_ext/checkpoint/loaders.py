@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import accelerate
@@ -49,16 +48,6 @@ def _counted(loader: Any, batches: Iterator[Any], first: int, source: Any) -> It
     finally:
         source.open_iterations -= 1
     position.batches, position.finished = 0, False
-
-
-def active_loader_has_ended(gradient_state: Any) -> bool:
-    """Accelerate takes a loader for active even after a `break` or a peek has abandoned it."""
-    active = (
-        loader
-        for loader in reversed(gradient_state.dataloader_references)
-        if getattr(loader, "open_iterations", loader is not None)
-    )
-    return any(loader.end_of_dataloader for loader in islice(active, 1))
 
 
 def _tracking(base: Any) -> type:

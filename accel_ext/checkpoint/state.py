@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
@@ -17,8 +18,7 @@ from .._swap import swapped
 from ..distributed import all_or_none
 from ..errors import CheckpointError
 from ..optim.loop import StockLoop
-from ..precision import compact
-from ..precision.manager import PrecisionManager, parameters_of
+from ..precision.manager import parameters_of
 from ..step.arguments import foreign_engine
 from . import folders, loaders, preflight, shards
 from .steps import StepRegistry
@@ -34,9 +34,10 @@ _WRITE_ERRORS = (
 
 
 class Checkpointer:
-    def __init__(self, accelerator: Any, precision: PrecisionManager, loop: StockLoop) -> None:
+    """Saves and loads the state of one `Accelerator`, around stock's own methods."""
+
+    def __init__(self, accelerator: Accelerator, loop: StockLoop) -> None:
         self._accelerator = accelerator
-        self._precision = precision
         self._loop = loop
         self.registry = StepRegistry()
 
@@ -150,8 +151,9 @@ class Checkpointer:
                 stock_load(str(folder))
         if "shards" in state:
             shards.load_local_state(state["shards"], models, optimizers)
-        self._precision.accept_writes()
-        compact.restored_remainders.clear()
+        self._loop.precision.accept_writes()
+        for optimizer in self._loop.optimizers:
+            optimizer.store.forget_restored()
         if state:
             self._restore(state)
         project = accelerator.project_configuration

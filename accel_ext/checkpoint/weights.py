@@ -13,7 +13,7 @@ def master_state_dict(model: nn.Module) -> dict[str, Any]:
     state = model.state_dict()
     masters: dict[Tensor, Tensor] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter in compact.remainders and name in state:
+        if compact.is_compact(parameter) and name in state:
             if parameter not in masters:
                 masters[parameter] = compact.master_of(parameter)
             state[name] = masters[parameter]

@@ -23,11 +23,12 @@ def refuse_plain_step(*_: Any) -> None:
 def _add_remainders(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """With these, `model.state_dict()` and `optimizer.state_dict()` together hold the whole masters."""
     for index, parameter in enumerate(parameters_of([optimizer])):
-        if index in saved["state"] and parameter in compact.remainders:
-            saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainders[parameter]}
+        if index in saved["state"] and compact.is_compact(parameter):
+            saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainder_of(parameter).bits}
 
 
-def install(optimizer: Optimizer) -> None:
+def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
+    """Each remainder that a state dict brings is added to `restored`."""
     if refuse_plain_step in _compat.step_hooks(optimizer):
         return
     withheld: dict[torch.Tensor, dict[str, Any]] = {}
@@ -43,9 +44,8 @@ def install(optimizer: Optimizer) -> None:
     def restore_state(_: Optimizer) -> None:
         for parameter, state in withheld.items():
             remainder = state.pop(REMAINDER, None)
-            if remainder is not None and parameter in compact.remainders:
-                compact.remainders[parameter].copy_(remainder)
-                compact.restored_remainders[parameter] = True
+            if remainder is not None and compact.is_compact(parameter):
+                restored.append(compact.remainder_of(parameter).restore(remainder))
             optimizer.state[parameter] = state
         withheld.clear()
 

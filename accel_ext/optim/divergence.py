@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..errors import DivergenceError
+from .scale import LossScale
 
 MAX_SKIPS = 25  # in a row; finding the scale from its default of 65536 takes at most 16
 MIN_SCALE = 2.0**-14  # below this, fp16 gradients of ordinary size are flushed to zero
@@ -57,6 +58,8 @@ class NonFiniteTracer:
 
 
 class SkipCounter:
+    """Counts the updates that were skipped in a row, and raises once there is no hope."""
+
     def __init__(self) -> None:
         self.in_a_row = 0
 
@@ -64,7 +67,7 @@ class SkipCounter:
         scale *= 0.5**more_skips
         return (self.in_a_row + more_skips >= MAX_SKIPS and scale <= 1) or scale < MIN_SCALE
 
-    def record(self, overflowed: bool, scale: float, scaler: Any, diagnose: Callable[[], str]) -> None:
+    def record(self, overflowed: bool, scale: float, loss_scale: LossScale, diagnose: Callable[[], str]) -> None:
         """`scale` is the loss scale after this update, or 1 without a scaler."""
         self.in_a_row = self.in_a_row + 1 if overflowed else 0
         if not overflowed or not self.is_hopeless(scale):
@@ -73,6 +76,5 @@ class SkipCounter:
         symptom = f"{count} updates in a row were skipped for non-finite gradients"
         if count < MAX_SKIPS:
             symptom = f"So many updates were skipped for non-finite gradients that the loss scale fell to {scale:.1e}"
-        if scaler is not None:
-            scaler.update(new_scale=1.0)  # a caller who carries on must not train at a scale near zero
+        loss_scale.reset()  # a caller who carries on must not train at a scale near zero
         raise DivergenceError(f"{symptom}; they left the weights untouched. {diagnose()}")

@@ -1,6 +1,6 @@
 """The update of a stock AdamW, Adam or SGD, done on flat buffers. `optimizer.state` holds views of them."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,15 +9,21 @@ from torch.optim import Optimizer
 from .. import _compat
 from .._watch import DictWatch
 from ..precision import compact
-from . import hyperparameters, kernels
-from .gradients import Compile, FlatGradients, flags_of, mask_of
-from .hyperparameters import Hyperparameters, Rule
+from .gradients import Compile, FlatGradients, compiled, flags_of, mask_of
+from .hyperparameters import Hyperparameters
+from .moments import Bf16Moments, Fp32Moments, Moments
+from .rules import Buffers, Rule
+
+
+def _table(rule: Rule, settings: Hyperparameters, steps: Tensor, live: Tensor, unscale: Tensor) -> Tensor:
+    return rule.table(settings.rates[settings.group_of], settings.numbers[settings.group_of], steps, live, unscale)
 
 
 class FusedUpdate:
+    """Moves the weights, their remainders and their moments into buffers beside the gradients', and updates them."""
+
     def __init__(self, optimizer: Optimizer, rule: Rule, gradients: FlatGradients) -> None:
-        self._optimizer = optimizer
-        self._rule = rule
+        self._optimizer, self._rule = optimizer, rule
         self._layout = layout = gradients.layout
         parameters = layout.parameters
         device = parameters[0].device
@@ -25,33 +31,28 @@ class FusedUpdate:
         self._group_of = [group_index[p] for p in parameters]
         self._hyperparameters = Hyperparameters(optimizer, rule, self._group_of, device)
         self._steps = torch.zeros(len(parameters), dtype=torch.float32, device=device)
-        self._entries: list[dict[str, Tensor]] = [
-            {"step": step} if rule.name == "adam" else {} for step in self._steps.unbind()
-        ]
-        self._buckets: list[tuple[Tensor | None, ...]] = []
+        self._entries = list(map(rule.counter_state, self._steps.unbind()))
+        self._buckets: list[tuple[Buffers, Moments]] = []
         self._published = 0
         for bucket, gradient in zip(layout.buckets, gradients.buffers, strict=True):
-            is_compact = bucket.dtype != torch.float32
             weight, views = layout.allocate(bucket, bucket.dtype)
             for index, view in views.items():
                 parameters[index].data = view.copy_(parameters[index].data)
-            remainder = None
-            if is_compact:
-                remainder, views = layout.allocate(bucket, torch.int16)
+            remainder, moments, stored = None, Fp32Moments(), []
+            if bucket.dtype != torch.float32:
+                (remainder, views), moments = layout.allocate(bucket, torch.int16), Bf16Moments()
                 for index, view in views.items():
-                    compact.remainders[parameters[index]] = view.copy_(compact.remainders[parameters[index]])
-            moments = []
+                    compact.remainder_of(parameters[index]).move_to(view)
             for name in rule.moments:
-                moment, views = layout.allocate(bucket, torch.bfloat16 if is_compact else torch.float32)
-                moments.append(moment.view(torch.int16).data if is_compact else moment)
+                moment, views = layout.allocate(bucket, moments.dtype)
+                stored.append(moments.for_kernel(moment))
                 for index, view in views.items():
                     self._entries[index][name] = view
-            self._adopt_state([index for index, _, _ in bucket.members])
-            state = (remainder, *moments) if rule.name == "adam" else (moments[0] if moments else None,)
-            self._buckets.append((weight, gradient, layout.owners(bucket), *state))
+            self._adopt_state(views)
+            self._buckets.append((Buffers(weight, gradient, layout.owners(bucket), remainder, *stored), moments))
         self._remember_state()
 
-    def _adopt_state(self, indices: Any) -> None:
+    def _adopt_state(self, indices: Iterable[int]) -> None:
         """Copy in what `optimizer.state` holds that is not ours: `load_state_dict` replaces every tensor."""
         state = self._optimizer.state
         for index in indices:
@@ -63,7 +64,7 @@ class FusedUpdate:
                     ours.zero_()
                 elif current[name] is not ours:
                     current[name] = ours.copy_(torch.as_tensor(current[name]))
-            if self._rule.name == "sgd":
+            if "step" not in entry:
                 self._steps[index] = started
             self._published = self._published & ~(1 << index) | started << index
 
@@ -85,8 +86,7 @@ class FusedUpdate:
         new = updated & ~self._published
         if not new or not self._rule.moments:
             return
-        if self._rule.name == "sgd":
-            new &= mask_of([self._optimizer.param_groups[group]["momentum"] for group in self._group_of])
+        new &= mask_of([self._rule.keeps_state(self._optimizer.param_groups[group]) for group in self._group_of])
         flags = flags_of(new, len(self._entries))
         for parameter, entry, is_new in zip(self._layout.parameters, self._entries, flags, strict=True):
             if is_new:
@@ -96,14 +96,10 @@ class FusedUpdate:
 
     def apply(self, live: Tensor, unscale: Tensor, compile: Compile, clear: bool) -> None:
         """Update the `live` parameters from `gradient * unscale`. Reads nothing back, so it can be captured."""
-        is_adam = self._rule.name == "adam"
-        make_table: Any = hyperparameters.adam_table if is_adam else hyperparameters.sgd_table
-        kernel: Any = kernels.adam if is_adam else kernels.sgd
-        if compile is not None:
-            make_table, kernel = compile(make_table), compile(kernel)
-        table = make_table(*self._hyperparameters.arguments(), self._steps, live, unscale)
-        for buffers in self._buckets:
+        table = compiled(_table, compile)(self._rule, self._hyperparameters, self._steps, live, unscale)
+        kernel = compiled(type(self._rule).kernel, compile)
+        for buffers, moments in self._buckets:
             if compile is not None:
                 _compat.mark_rows_dynamic(*(buffer for buffer in buffers if buffer is not None))
             for piece in self._layout.pieces(*buffers) if compile is None else (buffers,):
-                kernel(*piece, table, self._rule.coupled, clear)
+                kernel(self._rule, Buffers(*piece), table, moments, clear)

@@ -16,6 +16,10 @@ Compile = Callable[[Callable[..., Any]], Callable[..., Any]] | None
 _grad_of = attrgetter("grad")
 
 
+def compiled(function: Callable[..., Any], compile: Compile) -> Callable[..., Any]:
+    return function if compile is None else compile(function)
+
+
 def mask_of(flags: Sequence[Any]) -> int:
     return int("0" + "".join("1" if flag else "0" for flag in reversed(flags)), 2)
 

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from .. import _compat
 from ..errors import PrecisionError
-from ..precision import compact
 from ..precision.manager import PrecisionManager, parameters_of
 from ..precision.policy import HALF_DTYPES, name_some
 from .divergence import NonFiniteTracer, SkipCounter
-from .gradients import Compile, FlatGradients, flags_of
+from .gradients import Compile, FlatGradients
 from .prepared import PreparedOptimizer
+from .reducer import Reducer
+from .scale import DynamicScale, LossScale, gradients_of, loss_scale
+from .updater import Updater, clip_factor
 
 WRONG_MODEL = (
     "The optimizer holds no parameter of a prepared model, and none of its parameters got a gradient, so it would "
@@ -24,27 +27,18 @@ WRONG_MODEL = (
 )
 
 
-def enabled_scaler(accelerator: Any) -> Any:
-    scaler = accelerator.scaler
-    return scaler if scaler is not None and scaler.is_enabled() else None
-
-
 def _move_into(view: Tensor, parameter: Tensor) -> None:
     """After `zero_grad()` autograd allocates a new gradient. Moving each at once keeps one copy of the whole."""
     if parameter.grad is not None and parameter.grad is not view:
         parameter.grad = view.copy_(parameter.grad)
 
 
-def _gradients(optimizer: PreparedOptimizer) -> list[Tensor]:
-    return [p.grad for p in parameters_of([optimizer]) if p.grad is not None]
-
-
 class StockLoop:
     """Shared by all the optimizers of one `Accelerator`, as the scaler is."""
 
-    def __init__(self, accelerator: Any, precision: PrecisionManager, compile: Callable[[], Compile]) -> None:
+    def __init__(self, accelerator: Accelerator, precision: PrecisionManager, compile: Callable[[], Compile]) -> None:
         self._accelerator = accelerator
-        self._precision = precision
+        self.precision = precision
         self._compile = compile
         self.skips = SkipCounter()
         self.dropped: set[Tensor] = set()  # a step that does not update these has thrown their gradients away
@@ -53,11 +47,11 @@ class StockLoop:
         self._backward_ran = False
         self._verified: set[int] = set()
         self._hooked: dict[int, tuple[int, list[Any]]] = {}
-        self._placement: Any = None
+        self._placement: object = None
 
     @property
-    def _scaler(self) -> Any:
-        return enabled_scaler(self._accelerator)
+    def scale(self) -> LossScale:
+        return loss_scale(self._accelerator.scaler, self._accelerator.device)
 
     @property
     def optimizers(self) -> list[PreparedOptimizer]:
@@ -67,93 +61,86 @@ class StockLoop:
     def has_compact(self) -> bool:
         return any(optimizer.is_compact for optimizer in self.optimizers)
 
-    def _stage(self, optimizer: PreparedOptimizer) -> str:
-        return _compat.scaler_stage(self._scaler, optimizer.optimizer)
-
-    def _scale(self) -> Tensor:
-        return _compat.scaler_tensors(self._scaler, self._accelerator.device)[0]
-
     def before_backward(self) -> None:
-        self._precision.check(needs_ddp_hooks=True)
+        self.precision.check(needs_ddp_hooks=True)
         self._backward_ran = True
         self.finish_iteration()
         self._build_compact_buffers()
 
     def _build_compact_buffers(self) -> None:
-        moved = self._precision.placement is not self._placement
+        moved = self.precision.placement is not self._placement
         for optimizer in self.optimizers:
             if not optimizer.is_compact:
                 continue
-            engine = optimizer.engine
-            engine.refresh(moved)
-            engine.holds_old_gradients = True
-            builds, handles = self._hooked.get(id(engine), (0, []))
-            if builds != engine.builds and isinstance(engine.gradients, FlatGradients):
+            store = optimizer.store
+            store.refresh(moved)
+            store.holds_old_gradients = True
+            builds, handles = self._hooked.get(id(store), (0, []))
+            if builds != store.builds and isinstance(store.gradients, FlatGradients):
                 for handle in handles:
                     handle.remove()
-                pairs = zip(engine.parameters, engine.gradients.views, strict=True)
+                pairs = zip(store.parameters, store.gradients.views, strict=True)
                 handles = [
                     p.register_post_accumulate_grad_hook(functools.partial(_move_into, view))
                     for p, view in pairs
                     if p.requires_grad
                 ]
-                self._hooked[id(engine)] = engine.builds, handles
-                self._precision.accept_moves()
-        self._placement = self._precision.placement
+                self._hooked[id(store)] = store.builds, handles
+                self.precision.accept_moves()
+        self._placement = self.precision.placement
 
     # Unscaling and clipping
 
     def unscale(self, optimizers: Sequence[PreparedOptimizer]) -> None:
-        """Unscale each optimizer at most once. Half gradients would underflow, so they stay scaled."""
-        for optimizer in optimizers if self._scaler else ():
-            if not optimizer.is_compact and self._stage(optimizer) == "READY":
-                self._scaler.unscale_(optimizer.optimizer)
+        """Half gradients would underflow, so they stay scaled."""
+        for optimizer in optimizers:
+            if not optimizer.is_compact:
+                self.scale.unscale(optimizer.optimizer)
 
     def refuse_to_unscale(self, optimizers: Sequence[PreparedOptimizer]) -> None:
-        if self._scaler and any(optimizer.is_compact for optimizer in optimizers):
+        if self.scale.is_dynamic and any(optimizer.is_compact for optimizer in optimizers):
             raise PrecisionError(
                 "With compact masters in fp16 gradients stay scaled until the update, or they would underflow. "
                 "Use accelerator.clip_grad_norm_ (it returns the true norm) or clip_grad_value_ instead of unscaling."
             )
 
-    def _still_scaled(self) -> set[Tensor]:
-        return set(parameters_of(o for o in self.optimizers if o.is_compact)) if self._scaler else set()
+    def _unscale_what_can_be(self) -> tuple[set[Tensor], Tensor]:
+        """Returns the parameters whose gradients are still scaled, and the scale."""
+        self.unscale(self.optimizers)
+        return set(
+            parameters_of(o for o in self.optimizers if o.is_compact and self.scale.is_dynamic)
+        ), self.scale.value
 
     @torch.no_grad()
     def clip_compact_norm(self, parameters: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """`clip_grad_norm_` with the norm taken in fp32: an fp16 norm overflows long before a gradient does."""
-        self.unscale(self.optimizers)
-        scaled = self._still_scaled()
+        scaled, scale = self._unscale_what_can_be()
         gradients = {p: p.grad for p in parameters if p.grad is not None}
         norms = [torch.zeros((), device=self._accelerator.device)]
         for parameter, gradient in gradients.items():
             norm = torch.linalg.vector_norm(gradient, float(norm_type), dtype=torch.float32)
-            norms.append(norm / self._scale() if parameter in scaled else norm)
+            norms.append(norm / scale if parameter in scaled else norm)
         total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
         if max_norm != float("inf"):
-            factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+            factor = clip_factor(total, max_norm)
             for gradient in gradients.values():
                 gradient.copy_(gradient * factor.reshape([1] * gradient.ndim))  # a 0-dim factor would round to half
         return total
 
     @torch.no_grad()
     def clip_value(self, parameters: Iterable[Tensor], limit: float) -> None:
-        self.unscale(self.optimizers)
-        scaled = self._still_scaled()
+        scaled, scale = self._unscale_what_can_be()
         for parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                bound: Any = limit * self._scale() if parameter in scaled else limit
+                bound: Any = limit * scale if parameter in scaled else limit
                 # An overflow must survive the clamp, or the update would not be skipped.
                 gradient.copy_(torch.where(gradient.isfinite(), gradient.clamp(-bound, bound), gradient))
 
     def share_overflow(self, parameters: list[Tensor], norm: Tensor) -> None:
-        """One non-finite norm spoils every gradient that was clipped by it, so all their optimizers must skip."""
-        if self._scaler and len(self.optimizers) > 1:
+        if len(self.optimizers) > 1:
             clipped = set(parameters)
-            for optimizer in self.optimizers:
-                if not clipped.isdisjoint(parameters_of([optimizer])):
-                    for flag in _compat.scaler_found_inf(self._scaler, optimizer.optimizer):
-                        flag.masked_fill_(~norm.isfinite().to(flag.device), 1.0)
+            spoilt = [o.optimizer for o in self.optimizers if not clipped.isdisjoint(parameters_of([o]))]
+            self.scale.spread_overflow(spoilt, norm)
 
     # Stepping
 
@@ -162,72 +149,45 @@ class StockLoop:
         if closure is None:
             self._refuse_dropped(optimizer)
         self._verify(optimizer)
-        self._precision.updates_made = True
-        scaler = self._scaler
-        if scaler is None and not optimizer.is_compact:
+        self.precision.updates_made = True
+        scale = self.scale
+        if not (scale.is_dynamic or optimizer.is_compact):
             return False
         self._count_skip()
-        if scaler and self._stage(optimizer) == "STEPPED":
+        if scale.has_stepped(optimizer.optimizer):
             self.finish_iteration()
-        if optimizer.is_compact:
-            if closure is not None:
-                raise PrecisionError('Compact masters do not take a closure. Pass master_weights="fp32".')
-            overflow = self._step_compact(optimizer)
-        elif not _gradients(optimizer):
-            overflow = torch.zeros_like(self._scale())  # a no-op, as in fp32; the scaler would raise
+        if isinstance(scale, DynamicScale) and not optimizer.is_compact:
+            overflow = scale.step(optimizer.optimizer, closure)
+        elif closure is None:
+            overflow = self._step_compact(optimizer, scale)
         else:
-            scaler.step(optimizer.optimizer, *([] if closure is None else [closure]))
-            flags = _compat.scaler_found_inf(scaler, optimizer.optimizer)
-            overflow = sum((flag.to(self._accelerator.device) for flag in flags), torch.zeros_like(self._scale()))
+            raise PrecisionError('Compact masters do not take a closure. Pass master_weights="fp32".')
         optimizer.set_skipped(overflow != 0)
-        if scaler is None:
-            self._unread = overflow, torch.ones_like(overflow)
-        elif not any(self._stage(other) != "STEPPED" and _gradients(other) for other in self.optimizers):
+        if not scale.is_dynamic:
+            self._unread = overflow, scale.value
+        elif all(scale.has_stepped(other.optimizer) or not gradients_of(other) for other in self.optimizers):
             self.finish_iteration()
         return True
 
     @torch.no_grad()
-    def _step_compact(self, optimizer: PreparedOptimizer) -> Tensor:
-        self._precision.check()
+    def _step_compact(self, optimizer: PreparedOptimizer, scale: LossScale) -> Tensor:
+        """The step's own stages, less those that the script has run: DDP has reduced, and it may have clipped."""
+        self.precision.check()
         self._build_compact_buffers()
-        engine = optimizer.engine
-        if engine.fused is None or not engine.fused.refresh():
-            engine.rebuild()
-        gradients, fused = engine.gradients, engine.fused
-        assert isinstance(gradients, FlatGradients) and fused is not None and fused.refresh()
-        gradients.collect()
-        compile = self._compile()
-        finite = torch.stack(gradients.squares(compile)).sum().isfinite()
-        live = torch.tensor(flags_of(gradients.shown, len(gradients.views))).to(finite.device, non_blocking=True)
-        unscale = self._scale().reciprocal() if self._scaler else torch.ones((), device=finite.device)
-        fused.apply(live & finite, unscale, compile, clear=False)
-        fused.publish(gradients.shown)
-        compact.restored_remainders.clear()
-        overflow = (~finite).float()
-        if self._scaler:
-            _compat.scaler_record(self._scaler, optimizer.optimizer, "STEPPED", overflow)
-        return overflow
+        store, compile, value = optimizer.store, self._compile(), scale.value
+        assert isinstance(store.gradients, FlatGradients)
+        store.gradients.collect()
+        updater, touched = Updater([store], Reducer(value.device)), [store.gradients.shown]
+        verdict = updater.judge(*updater.reduce(torch.ones_like(value), touched), value, compile)
+        updater.apply(verdict, compile, clear=False)
+        updater.finish(touched, skipped=False)  # whether it was is not read until the next update
+        scale.mark_stepped(optimizer.optimizer, verdict.overflowed)
+        return verdict.overflowed
 
-    @torch.no_grad()
     def finish_iteration(self) -> None:
-        """Update the scale once for all optimizers: after the last has stepped, or else before the next backward."""
-        scaler = self._scaler
-        stages = {optimizer: self._stage(optimizer) for optimizer in self.optimizers} if scaler else {}
-        if all(stage == "READY" for stage in stages.values()):
-            return
-        old_scale = self._scale().clone()
-        if "STEPPED" in stages.values():
-            flags = [flag for o in stages for flag in _compat.scaler_found_inf(scaler, o.optimizer)]
-            overflow = sum((flag.to(old_scale.device) for flag in flags), torch.zeros_like(old_scale))
-            scaler.update(None if flags else old_scale)
-            self._unread = overflow, self._scale().clone()
-        # Gradients that no step has used yet will have more added to them, at the new scale.
-        for optimizer, stage in stages.items():
-            if stage != "STEPPED":
-                factor = self._scale() / old_scale if stage == "READY" else self._scale()
-                for gradient in _gradients(optimizer):
-                    gradient.mul_(factor)
-                _compat.scaler_record(scaler, optimizer.optimizer, "READY")
+        """Move the scale: after the last optimizer has stepped, or else before the next backward."""
+        if (overflow := self.scale.finish_iteration([o.optimizer for o in self.optimizers])) is not None:
+            self._unread = overflow, self.scale.value.clone()
 
     def settle(self) -> None:
         """Before a checkpoint: leave nothing about the last update pending."""
@@ -244,13 +204,13 @@ class StockLoop:
             return
         (overflow, scale), self._unread = torch.stack(self._unread).tolist(), None
         tracer, self._tracer = self._tracer, None
-        finding = tracer.finish(self._precision.autocast_dtype) if tracer else ""
-        self.skips.record(overflow != 0, scale, self._scaler, lambda: finding)
+        finding = tracer.finish(self.precision.autocast_dtype) if tracer else ""
+        self.skips.record(overflow != 0, scale, self.scale, lambda: finding)
         if overflow and self.skips.is_hopeless(scale, more_skips=1):
             self._tracer = NonFiniteTracer(_compat.prepared(self._accelerator, "models"))
 
     def _refuse_dropped(self, optimizer: PreparedOptimizer) -> None:
-        if not self.dropped or _gradients(optimizer) or self.dropped.isdisjoint(parameters_of([optimizer])):
+        if not self.dropped or gradients_of(optimizer) or self.dropped.isdisjoint(parameters_of([optimizer])):
             return
         message = (
             f"{type(optimizer.optimizer).__name__}.step() would change nothing: a step from make_step keeps "
@@ -264,29 +224,27 @@ class StockLoop:
         """At an optimizer's first real update, check that it is attached to the model being trained."""
         if id(optimizer) in self._verified or not self._backward_ran:
             return
-        held = parameters_of([optimizer])
-        names = self._precision.names
-        strays = [p for p in held if p not in names]
-        if names and len(strays) == len(held) and not _gradients(optimizer):
-            raise ValueError(WRONG_MODEL)
-        if any(p.dtype in HALF_DTYPES and p.grad is not None for p in strays):
+        held, names = parameters_of([optimizer]), self.precision.names
+        reached = {p for p in held if p.grad is not None}
+        if any(p.dtype in HALF_DTYPES and p not in names for p in reached):
             raise PrecisionError(
                 "The optimizer holds half-precision weights of a model that was not prepared, so they have no masters. "
                 "Pass the model to prepare() together with the optimizer."
             )
-        warn_of_replaced_weights(strays, names, self.optimizers, lambda p: p.grad is not None)
+        self.refuse_wrong_model(held, reached, names)
         self._verified.add(id(optimizer))
 
-
-def warn_of_replaced_weights(
-    strays: list[Tensor], names: dict[Tensor, str], optimizers: Sequence[Any], has_gradient: Callable[[Tensor], bool]
-) -> None:
-    """A head or embedding replaced after the optimizer was built leaves it holding the old one."""
-    if any(p.requires_grad and not has_gradient(p) for p in strays):
-        held = set(parameters_of(optimizers))
-        if missed := [name for p, name in names.items() if p.requires_grad and p not in held]:
-            warnings.warn(
-                f"No optimizer holds {name_some(missed)}, while one holds weights that are in no prepared model. "
-                "Build the optimizer after resizing or replacing layers, or those will not train.",
-                stacklevel=2,
-            )
+    def refuse_wrong_model(self, held: Sequence[Tensor], reached: set[Tensor], names: dict[Tensor, str]) -> None:
+        """`held` are an optimizer's parameters, `reached` those that got a gradient, and `names` the models' own."""
+        strays = [p for p in held if p not in names]
+        if names and strays and len(strays) == len(held) and not reached:
+            raise ValueError(WRONG_MODEL)
+        # A head or embedding replaced after the optimizer was built leaves it holding the old one.
+        if any(p.requires_grad and p not in reached for p in strays):
+            trained = set(parameters_of(_compat.prepared(self._accelerator, "optimizers")))
+            if missed := [name for p, name in names.items() if p.requires_grad and p not in trained]:
+                warnings.warn(
+                    f"No optimizer holds {name_some(missed)}, while one holds weights that are in no prepared model. "
+                    "Build the optimizer after resizing or replacing layers, or those will not train.",
+                    stacklevel=2,
+                )

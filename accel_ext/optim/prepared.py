@@ -12,7 +12,7 @@ from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
 from . import compact_hooks
-from .engine import Engine, why_not_compact
+from .store import Store, why_not_compact
 
 if TYPE_CHECKING:
     from .loop import StockLoop
@@ -24,10 +24,10 @@ class PreparedOptimizer(AcceleratedOptimizer):
     loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
 
-    def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", engine: Engine):
+    def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", store: Store):
         self.optimizer = optimizer
         self.loop = loop
-        self.engine = engine
+        self.store = store
         self.follow_layout()
         rates = [group.get("lr") for group in optimizer.param_groups]
         super().__init__(optimizer, device_placement=device_placement, scaler=scaler)
@@ -37,13 +37,13 @@ class PreparedOptimizer(AcceleratedOptimizer):
                 group["lr"] = rate
 
     def follow_layout(self) -> None:
-        self.is_compact = any(p in compact.remainders for p in parameters_of([self.optimizer]))
+        self.is_compact = any(map(compact.is_compact, parameters_of([self.optimizer])))
         if self.is_compact:
             if reason := why_not_compact(self.optimizer):
                 raise PrecisionError(
                     f'Compact masters cannot be updated: {reason}. Use AdamW, or pass master_weights="fp32".'
                 )
-            compact_hooks.install(self.optimizer)
+            compact_hooks.install(self.optimizer, self.store.restored)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if self.loop is None:
@@ -65,8 +65,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
         for state in self.optimizer.state.values() if not self.is_compact else ():
             if isinstance(state, dict) and "exp_avg" in state:
                 state.pop(compact_hooks.REMAINDER, None)  # saved in the compact layout
-        if self.loop is not None and self.engine.fused is not None:
-            self.engine.fused.refresh()
+        if self.loop is not None and self.store.fused is not None:
+            self.store.fused.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("loop", "engine")}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("loop", "store")}

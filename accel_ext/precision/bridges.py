@@ -6,7 +6,7 @@ such as `encode()`, calls outside autocast, and fp32 validation.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -34,10 +34,24 @@ _WIDENED = {
 
 
 class AutocastControl:
-    """What the innermost wrapper of a prepared `forward` does about the autocast that Accelerate put round it."""
+    """What the innermost wrapper of a prepared `forward` does about the autocast that Accelerate put round it.
 
-    disabled = False  # inside `full_precision()`
-    uncached = False  # inside a step: a cached cast made under no_grad, or outside a graph, would be reused
+    The models of one accelerator share one, and so do copies of them.
+    """
+
+    def __init__(self) -> None:
+        self.disabled = False  # inside `full_precision()`
+        self.uncached = False  # inside a step: a cached cast made under no_grad, or outside a graph, would be reused
+
+    def __deepcopy__(self, memo: object) -> "AutocastControl":
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # pickling drops the wrapper too
+
+
+def autocast_controls(modules: Iterable[nn.Module]) -> set[AutocastControl]:
+    return {control for module in modules if (control := vars(module).get("_accel_ext_autocast"))}
 
 
 def _float_dtypes(*trees: Any) -> set[torch.dtype]:
@@ -108,10 +122,11 @@ def _fp32_inputs(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) ->
 
 
 def _controlled(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if not (AutocastControl.disabled or AutocastControl.uncached):
+    control: Any = module._accel_ext_autocast
+    if not (control.disabled or control.uncached):
         return call(module, *args, **kwargs)
     device = _device_type(args, kwargs)
-    enabled = torch.is_autocast_enabled(device) and not AutocastControl.disabled
+    enabled = torch.is_autocast_enabled(device) and not control.disabled
     with torch.autocast(device, torch.get_autocast_dtype(device), enabled=enabled, cache_enabled=False):
         return call(module, *args, **kwargs)
 
@@ -181,7 +196,8 @@ def keep_in_fp32(module: nn.Module) -> None:
         _wrap(child, "forward", _in_fp32)
 
 
-def control_autocast(model: nn.Module) -> None:
+def control_autocast(model: nn.Module, control: AutocastControl) -> None:
+    vars(model)["_accel_ext_autocast"] = control
     _wrap(model, "forward", _controlled)
     for module in filter(experts.are_fused, model.modules()):
         if not is_kept_in_fp32(module) and isinstance(module.forward, MethodType):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container
 from dataclasses import dataclass
+from enum import StrEnum
 from fnmatch import fnmatchcase
 
 import torch
@@ -11,13 +12,28 @@ from torch import Tensor, nn
 from .. import _compat
 from ..errors import PrecisionError
 from . import compact
-from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
+from .policy import HALF_DTYPES, PrecisionPolicy, name_some
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
 _PACKED = (torch.int8, torch.uint8, torch.int32)
-_ASKED = "the model's _keep_in_fp32_modules"
-_TOO_LARGE = "too large for float16"
 _NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
+
+
+class Why(StrEnum):
+    """Why a parameter has its dtype. The values are the words of the precision report."""
+
+    FP32_MASTER = "fp32 master"
+    HELD = "fp32 master: an optimizer holds it"
+    COMPACT_MASTER = "compact master"
+    KEPT = "keep_fp32"
+    ASKED = "the model's _keep_in_fp32_modules"
+    FROZEN = "frozen_dtype"
+    AS_LOADED = "left as loaded"
+    NORM = "norms stay as loaded"
+    NOT_A_WEIGHT = "not a layer's weight"
+    TOO_LARGE = "too large for float16"
+    QUANTISED = "quantised"
+    OTHER_DTYPE = "{dtype} is left alone"
 
 
 @dataclass
@@ -29,12 +45,12 @@ class Decision:
     trainable: bool
     before: torch.dtype
     after: torch.dtype
-    why: str
+    why: Why
 
     @property
     def needs_fp32_range(self) -> bool:
         """Autocast would cast it to half at each use, and undo the point of storing it wide."""
-        return self.why in (_ASKED, _TOO_LARGE)
+        return self.why in (Why.ASKED, Why.TOO_LARGE)
 
     @property
     def is_compact(self) -> bool:
@@ -42,7 +58,7 @@ class Decision:
 
     @property
     def is_watched(self) -> bool:
-        return self.why == "frozen_dtype" and self.after in HALF_DTYPES
+        return self.why is Why.FROZEN and self.after in HALF_DTYPES
 
     @property
     def is_downcast(self) -> bool:
@@ -116,27 +132,27 @@ def decide(
 
     layers = {p for module in model.modules() for p in _layer_weights(module)}
 
-    def for_trainable(p: Tensor) -> tuple[torch.dtype, str]:
-        if p in compact.remainders:
-            return p.dtype, "compact master"
+    def for_trainable(p: Tensor) -> tuple[torch.dtype, Why]:
+        if compact.is_compact(p):
+            return p.dtype, Why.COMPACT_MASTER
         if use_compact and autocast_dtype and p not in asked and not _overflows(p, autocast_dtype):
-            return autocast_dtype, "compact master"
-        return torch.float32, "fp32 master" if p.requires_grad else "fp32 master: an optimizer holds it"
+            return autocast_dtype, Why.COMPACT_MASTER
+        return torch.float32, Why.FP32_MASTER if p.requires_grad else Why.HELD
 
-    def for_frozen(p: Tensor) -> tuple[torch.dtype, str]:
+    def for_frozen(p: Tensor) -> tuple[torch.dtype, Why]:
         if p in quantised:
-            return p.dtype, "quantised"
+            return p.dtype, Why.QUANTISED
         if frozen_dtype is None:
-            return p.dtype, "left as loaded"
+            return p.dtype, Why.AS_LOADED
         if p in asked:
-            return torch.float32, _ASKED
+            return torch.float32, Why.ASKED
         if p in norms and frozen_dtype in HALF_DTYPES:
-            return p.dtype, "norms stay as loaded"
+            return p.dtype, Why.NORM
         if p not in layers and frozen_dtype in HALF_DTYPES:
-            return p.dtype, "not a layer's weight"
+            return p.dtype, Why.NOT_A_WEIGHT
         if _overflows(p, frozen_dtype):
-            return p.dtype, _TOO_LARGE
-        return frozen_dtype, "frozen_dtype"
+            return p.dtype, Why.TOO_LARGE
+        return frozen_dtype, Why.FROZEN
 
     # Two parameters over one piece of memory are tied just as one parameter under two names is.
     trained_memory = {p.data_ptr() for p in model.parameters() if p in trained and _is_plain(p)}
@@ -144,9 +160,9 @@ def decide(
     for name, p in model.named_parameters():
         trainable = p in trained or (_is_plain(p) and p.data_ptr() in trained_memory)
         if p.dtype not in _CASTABLE:
-            after, why = p.dtype, "quantised" if p.element_size() == 1 else f"{dtype_name(p.dtype)} is left alone"
+            after, why = p.dtype, Why.QUANTISED if p.element_size() == 1 else Why.OTHER_DTYPE
         elif p in kept and p not in quantised:
-            after, why = torch.float32, "keep_fp32"
+            after, why = torch.float32, Why.KEPT
         else:
             after, why = for_trainable(p) if trainable else for_frozen(p)
         decisions.append(Decision(name, p, trainable, p.dtype, after, why))
@@ -160,7 +176,7 @@ def _is_plain(parameter: Tensor) -> bool:
 
 def refuse_half_trainable(decisions: list[Decision], policy: PrecisionPolicy) -> None:
     half = [
-        d.name for d in decisions if d.trainable and d.before in HALF_DTYPES and d.parameter not in compact.remainders
+        d.name for d in decisions if d.trainable and d.before in HALF_DTYPES and not compact.is_compact(d.parameter)
     ]
     if half and policy.on_half_trainable == "error":
         raise PrecisionError(
@@ -184,7 +200,7 @@ def cast_parameters(decisions: list[Decision]) -> None:
         twin = twins.get(parameter, parameter)
         if twin is not parameter and twin.dtype == decision.after:
             parameter.data = twin.data
-        elif decision.is_compact and parameter not in compact.remainders:
+        elif decision.is_compact and not compact.is_compact(parameter):
             compact.make_compact(parameter, decision.after)
         elif parameter.dtype != decision.after:
             parameter.data = parameter.data.to(decision.after)
@@ -203,7 +219,7 @@ def widen_buffers(model: nn.Module) -> None:
 
 def make_room_for_masters(model: nn.Module) -> None:
     """Widen what `prepare` would, so that a checkpoint loaded before it does not have its fp32 masters rounded."""
-    half = [p for p in model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES and p not in compact.remainders]
+    half = [p for p in model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES and not compact.is_compact(p)]
     for parameter in half:
         parameter.data = parameter.data.float()
     if half:

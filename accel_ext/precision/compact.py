@@ -5,17 +5,40 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 _PIECE = 1 << 22  # elements converted at a time, which bounds the fp32 temporaries
 _EXPONENT_BITS = 0x7F800000
 _SMALLEST_FP16_NORMAL = 2.0**-14
 _FP16_GRID = 2.0**-39  # the remainder's unit below that number
 
-# Keyed by parameter and kept outside it, so that a copied or pickled model is a plain half model.
-remainders: WeakIdKeyDictionary = WeakIdKeyDictionary()
-# Parameters whose remainder came from an optimizer's state dict and must outlive loading their half weight.
-restored_remainders: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_ATTRIBUTE = "_accel_ext_remainder"
+
+
+class Remainder:
+    """The low bits of one compact master. The parameter points to this, and an optimizer's store holds the memory."""
+
+    def __init__(self, bits: Tensor) -> None:
+        self.bits = bits
+        self.is_restored = False  # it came from an optimizer's state dict, and must outlive loading its half weight
+
+    def move_to(self, buffer: Tensor) -> None:
+        self.bits = buffer.copy_(self.bits)
+
+    def restore(self, bits: Tensor) -> "Remainder":
+        self.bits.copy_(bits)
+        self.is_restored = True
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # so a pickled model is a plain half model, as a copied one is
+
+
+def is_compact(parameter: Tensor) -> bool:
+    return getattr(parameter, _ATTRIBUTE, None) is not None
+
+
+def remainder_of(parameter: Tensor) -> Remainder:
+    return getattr(parameter, _ATTRIBUTE)
 
 
 def _fp16_binade(value: Tensor) -> Tensor:
@@ -63,16 +86,16 @@ def _store(master: Tensor, weight: Tensor, remainder: Tensor) -> None:
 
 def make_compact(parameter: Tensor, dtype: torch.dtype) -> None:
     master = parameter.data
-    remainders[parameter] = torch.zeros_like(master, dtype=torch.int16)
+    setattr(parameter, _ATTRIBUTE, Remainder(torch.zeros_like(master, dtype=torch.int16)))
     if master.dtype != dtype:
         parameter.data = torch.empty_like(master, dtype=dtype)
-        _store(master, parameter.data, remainders[parameter])
+        _store(master, parameter.data, remainder_of(parameter).bits)
 
 
 def master_of(parameter: Tensor) -> Tensor:
     """The fp32 master, on the host: the device has no room for a second copy of the model."""
     master = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
-    for target, weight, remainder in _pieces(master, parameter.data, remainders[parameter]):
+    for target, weight, remainder in _pieces(master, parameter.data, remainder_of(parameter).bits):
         target.copy_(join(weight, remainder.to(weight.device)))
     return master
 
@@ -81,10 +104,10 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
     """A `load_state_dict` pre-hook that keeps the low bits of incoming fp32 weights."""
     for name, parameter in module.named_parameters(recurse=False):
         incoming = state.get(prefix + name)
-        if parameter not in remainders or incoming is None or incoming.shape != parameter.shape:
+        if not is_compact(parameter) or incoming is None or incoming.shape != parameter.shape:
             continue
         if incoming.dtype != parameter.dtype:
-            _store(incoming.detach(), parameter.data, remainders[parameter])
+            _store(incoming.detach(), parameter.data, remainder_of(parameter).bits)
             state[prefix + name] = parameter.data
-        elif parameter not in restored_remainders and incoming.data_ptr() != parameter.data_ptr():
-            remainders[parameter].zero_()
+        elif not remainder_of(parameter).is_restored and incoming.data_ptr() != parameter.data_ptr():
+            remainder_of(parameter).bits.zero_()

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import _compat
 from ..errors import PrecisionError
 from . import bridges, casting, compact, layout, writes
-from .casting import Decision
+from .casting import Decision, Why
 from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
 
@@ -26,9 +26,12 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 class PrecisionManager:
+    """Holds the decisions for every model that one `Accelerator` has prepared."""
+
     def __init__(self, policy: PrecisionPolicy, autocast_dtype: torch.dtype | None) -> None:
         self.policy = policy
         self.autocast_dtype = autocast_dtype
+        self.autocast_control = bridges.AutocastControl()
         self.layout_note = ""
         self.updates_made = False
         self._warned_of_writes = False
@@ -64,7 +67,7 @@ class PrecisionManager:
         if self.autocast_dtype is None:
             obstacle = 'compact masters need mixed_precision="fp16" or "bf16"'
         choice, reason = self.policy.master_weights, "set by the policy"
-        if any(p in compact.remainders for p in trainable):
+        if any(map(compact.is_compact, trainable)):
             return True
         if choice == "compact" and obstacle is not None:
             raise PrecisionError(f'Cannot use master_weights="compact": {obstacle}. Pass master_weights="fp32".')
@@ -127,7 +130,7 @@ class PrecisionManager:
     def give_masters_to_strays(self, optimizers: Sequence[Optimizer]) -> None:
         """Upcast half parameters that an optimizer holds and no prepared model does, such as a learnt temperature."""
         strays = [
-            Decision(f"the optimizer's parameter {index}", p, True, p.dtype, torch.float32, "fp32 master")
+            Decision(f"the optimizer's parameter {index}", p, True, p.dtype, torch.float32, Why.FP32_MASTER)
             for index, p in enumerate(parameters_of(optimizers))
             if p.dtype in HALF_DTYPES and p not in self.names
         ]
@@ -140,8 +143,9 @@ class PrecisionManager:
             current = dict(model.named_parameters())
             for decision in decisions:
                 decision.parameter = parameter = current.get(decision.name, decision.parameter)
-                if parameter in compact.remainders:
-                    compact.remainders[parameter] = compact.remainders[parameter].to(parameter.device)
+                if compact.is_compact(parameter):
+                    remainder = compact.remainder_of(parameter)
+                    remainder.bits = remainder.bits.to(parameter.device)
         self._index()
 
     def note_ddp(self, model: nn.Module) -> None:
@@ -199,11 +203,7 @@ class PrecisionManager:
             )
         for d in self._decisions:
             parameter = d.parameter
-            if (
-                (d.trainable or d.why == "keep_fp32")
-                and parameter.dtype != d.after
-                and parameter.dtype != torch.float64
-            ):
+            if (d.trainable or d.why is Why.KEPT) and parameter.dtype != d.after and parameter.dtype != torch.float64:
                 raise PrecisionError(
                     f"{d.name} was {dtype_name(d.after)} after prepare() and is now {dtype_name(parameter.dtype)}: "
                     "something called .half() or .to(dtype) on the live model, which destroys its master weights. "

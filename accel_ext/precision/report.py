@@ -24,7 +24,7 @@ def precision_table(models: Sequence[tuple[str, Sequence[Decision]]], layout_not
                 "trainable" if d.trainable else "frozen",
                 dtype_name(d.before),
                 dtype_name(d.after),
-                d.why,
+                d.why.format(dtype=dtype_name(d.before)),
             )
             sizes[key] += d.parameter.numel() * (4 if d.is_compact else d.after.itemsize)
     rows = [("module", "role", "before", "after", "why", "bytes")]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from accelerate import DistributedType
+from accelerate import Accelerator, DistributedType
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -21,14 +21,16 @@ _OWN_THE_UPDATE = {
 }
 
 
-def foreign_engine(accelerator: Any) -> str | None:
+def foreign_engine(accelerator: Accelerator) -> str | None:
     """The name of the engine in use, if it owns the masters and the update itself."""
     if accelerator.distributed_type == DistributedType.FSDP and not accelerator.is_fsdp2:
         return "FSDP1"
     return _OWN_THE_UPDATE.get(accelerator.distributed_type)
 
 
-def refuse_unsupported(accelerator: Any) -> None:
+def refuse_unsupported(accelerator: Accelerator, max_grad_norm: float | None) -> None:
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
     name = foreign_engine(accelerator)
     if accelerator.parallelism_config and accelerator.parallelism_config.non_data_parallel_size > 1:
         name = "tensor, context or sequence parallelism"
@@ -45,7 +47,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def unwrap(model: Any) -> tuple[nn.Module, DistributedDataParallel | None]:
+def unwrap(model: object) -> tuple[nn.Module, DistributedDataParallel | None]:
     """The plain module, and the DDP wrapper that it was in."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"make_step takes one nn.Module, not {type(model).__name__}. Put several in an nn.ModuleDict.")
@@ -54,7 +56,7 @@ def unwrap(model: Any) -> tuple[nn.Module, DistributedDataParallel | None]:
     return plain, next(wrappers, None)
 
 
-def prepared_optimizers(accelerator: Any, optimizer: Any) -> list[PreparedOptimizer]:
+def prepared_optimizers(accelerator: Accelerator, optimizer: Any) -> list[PreparedOptimizer]:
     known = [o for o in _compat.prepared(accelerator, "optimizers") if isinstance(o, PreparedOptimizer)]
     result = []
     for given in _as_list(optimizer):

@@ -9,18 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from torch import nn
 
 from .. import _compat
+from .._swap import Swap
 from ..capture import location
 from ..errors import CaptureError, in_one_line
-from .modes import resolve_modes
+from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
 from .types import StepStats
 
 _serial = itertools.count()
-_NOT_COMPILERS = ("no", "eager", "cudagraphs")
-_CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
+Forward = Callable[..., Any]
+# Each takes a model, its `forward` and whether the step is captured, and returns the `forward` for a compiled step.
+FORWARD_ADAPTERS: list[Callable[[nn.Module, Forward, bool], Forward]] = []
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -32,25 +35,15 @@ def _own_entry_point(name: str) -> Callable[..., Any]:
     return types.FunctionType(_call.__code__.replace(co_name=f"{name}_{next(_serial)}"), globals())
 
 
-def _without_unused_cache(model: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A transformers model fills a key-value cache even in training, which costs a compile per layer."""
-    if getattr(getattr(model, "config", None), "use_cache", False) is not True:
-        return forward
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("labels") is not None and len(args) <= 1 and _CACHE_ARGUMENTS.isdisjoint(kwargs):
-            kwargs["use_cache"] = False
-        return forward(*args, **kwargs)
-
-    return call
-
-
 class Compiler:
-    def __init__(self, plugin: Any, required: bool, stats: StepStats, where: str) -> None:
-        backend = plugin.backend.value.lower()
-        self.backend = "inductor" if backend in _NOT_COMPILERS else backend
+    """Compiles functions and a model's blocks for one step. If `taped`, the CPU tape is able to see its graphs."""
+
+    def __init__(
+        self, plugin: TorchDynamoPlugin, required: bool, stats: StepStats, where: str, taped: bool = False
+    ) -> None:
+        self.backend = backend_of(plugin)
         self._plugin = plugin
-        self._options = dict(plugin.options or {})
+        self._options = dict(plugin.options or {}) | (_compat.VISIBLE_TO_DISPATCH if taped else {})
         self._required = required
         self._stats = stats
         self._where = where
@@ -66,12 +59,6 @@ class Compiler:
     def static_backend(self) -> str | None:
         """The backend, if it compiles a model's blocks, and first for the shapes that it is given."""
         return self.backend if self.region_counts and self.failure is None and not self._plugin.dynamic else None
-
-    def show_graphs_to_tape(self) -> bool:
-        """Compiled kernels bypass the dispatcher, unless asked not to. False if this backend cannot be asked."""
-        if self.backend == "inductor":
-            self._options |= _compat.VISIBLE_TO_DISPATCH
-        return self.backend == "inductor"
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Any:
         """Never raises: an error here would stop a forward pass or an update half way."""
@@ -119,7 +106,7 @@ class Compiler:
             self._entry(function, function.__name__, location.of_function(location_of or function), dynamic)
         return functools.partial(self._guarded, self._compiled[function], function)
 
-    def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[tuple[nn.Module, str, Any]]:
+    def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[Swap]:
         """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""
         swaps: dict[nn.Module, Callable[..., Any]] = {}
         self.region_counts = {}
@@ -131,8 +118,10 @@ class Compiler:
                 entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward)
             # Traced from the loss, the model's loop would unroll into one graph of every block.
-            # Without a cache transformers reads position_ids from the device, which a captured step must not.
-            swaps.setdefault(model, model.forward if captured else _without_unused_cache(model, model.forward))
+            forward = model.forward
+            for adapter in FORWARD_ADAPTERS:
+                forward = adapter(model, forward, captured)
+            swaps.setdefault(model, forward)
         return [
             (
                 module,
@@ -172,7 +161,7 @@ class Compiler:
 class UpdateCompiler:
     """Compact masters in a stock loop compile their update wherever `compile=None` would."""
 
-    def __init__(self, plugin: Any, device: torch.device) -> None:
+    def __init__(self, plugin: TorchDynamoPlugin, device: torch.device) -> None:
         wanted = resolve_modes(None, False, plugin, device, False, False)[0].on
         self._compiler = Compiler(plugin, False, StepStats(), "the update of compact masters") if wanted else None
 

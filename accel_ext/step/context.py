@@ -1,11 +1,11 @@
-"""What a running step offers to the built-in losses, and what they promise it."""
+"""What a running step offers to every loss, and what a loss may promise in return."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..optim.gradients import Compile
 
@@ -13,17 +13,34 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StepContext(NamedTuple):
+    """The running step, as a loss sees it. The defaults are those of a loss that is called with no step."""
+
     compile: Compile = None
     # The backend that compiles the model's blocks, if it starts from fixed shapes.
     static_backend: str | None = None
     # From a loss's weight, about the gradient that its backward will start from.
     expected_gradient: Callable[[Tensor], Tensor] | None = None
     # A parameter's fp32 gradient buffer, if the loss may add to it itself. The expected gradient is then exact.
-    claim_gradient: Callable[[Tensor], Tensor | None] | None = None
+    claim_gradient: Callable[[Tensor], Tensor | None] = lambda parameter: None
     # A parameter's current values in the dtype of autocast, if the step keeps them.
-    half_copy: Callable[[Tensor], Tensor | None] | None = None
-    # What is entered here is left after backward. Only for a loss that is the step's whole loss.
+    half_copy: Callable[[Tensor], Tensor | None] = lambda parameter: None
+    # What is entered here is left after backward.
     until_backward_ends: ExitStack | None = None
+
+
+class Promises(NamedTuple):
+    """What a step may assume about a loss function. Each promise spares it some work, and none is needed."""
+
+    # So it is captured by default on a GPU.
+    reads_no_python_state: bool = False
+    # So the step does not trace it, and compiles only the model's blocks.
+    compiles_itself: bool = False
+    # It changes nothing about what the chunked loss returns, so the gradient that reaches that is known beforehand.
+    is_the_chunked_loss: bool = False
+    # With a weight of zero its gradients are zero, and not the NaN of a mean over nothing.
+    is_finite_without_weight: bool = False
+    # Of the modules that it runs, the linear layers whose weights nothing writes to or differentiates by.
+    untouched_layers: Callable[[Sequence[nn.Module]], list[nn.Module]] = lambda modules: []
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
@@ -38,12 +55,15 @@ def running(step: StepContext | None) -> Iterator[None]:
         current_step.reset(token)
 
 
-def self_contained(loss_fn: F) -> F:
-    """Mark a loss that reads no Python state, compiles its own kernels, and has finite gradients at zero weight."""
-    vars(loss_fn)["_accel_ext_self_contained"] = loss_fn
-    return loss_fn
+def promising(promises: Promises) -> Callable[[F], F]:
+    def mark(loss_fn: F) -> F:
+        vars(loss_fn)["_accel_ext_promises"] = loss_fn, promises
+        return loss_fn
+
+    return mark
 
 
-def is_self_contained(loss_fn: Callable[..., Any]) -> bool:
+def promises_of(loss_fn: Callable[..., Any]) -> Promises:
     # `functools.wraps` copies the attribute to a user's wrapper, which promises nothing.
-    return getattr(loss_fn, "_accel_ext_self_contained", None) is loss_fn
+    owner, promises = getattr(loss_fn, "_accel_ext_promises", (None, None))
+    return promises if owner is loss_fn and promises else Promises()

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..capture.audit import PASS_IT_IN, Hazard
-from ..capture.graphs import MAX_SIGNATURES, Graphs
-from ..optim.engine import Engine
+from ..capture.audit import PASS_IT_IN
+from ..optim.reducer import Reducer
+from ..optim.store import Store
 from .compiler import Compiler
 from .modes import Mode
 
@@ -40,37 +40,14 @@ def compile_lines(mode: Mode, compiler: Compiler | None, graphs_built: int) -> I
         yield f"  Recompile at {where}: {reason}. Fix: {_recompile_fix(reason)}."
 
 
-def capture_lines(mode: Mode, graphs: Graphs | None) -> Iterator[str]:
-    if graphs is None:
-        yield f"Capture: off ({mode.why})."
-    elif graphs.failure:
-        yield f"Capture: off, because the step cannot be captured. {graphs.failure}"
-    else:
-        yield f"Capture: on ({mode.why}), using {graphs.backend.description}."
-        yield f"  Batch signatures captured: {graphs.captured_signatures}. The cap is {MAX_SIGNATURES}."
-        if graphs.calls_past_cap:
-            yield f"  {graphs.calls_past_cap} calls with shapes past the cap ran uncaptured. Fix: pad to a few sizes."
-        for caution in graphs.cautions:
-            yield f"  Caution: {caution}."
-        for change, count in graphs.restarts.items():
-            yield f"  Warmed up again {count} time(s), after a change to {change}."
-
-
-def update_lines(engines: Sequence[Engine], processes: int, sharded: bool) -> Iterator[str]:
-    for engine in engines:
-        name = type(engine.optimizer).__name__
-        if not engine.builds:
+def update_lines(stores: Sequence[Store], reducer: Reducer) -> Iterator[str]:
+    for store in stores:
+        name = type(store.optimizer).__name__
+        if not store.builds:
             yield f"Update: {name}; its path is chosen at the first call."
-        elif engine.fused is None:
-            yield f"Update: {name}'s own step(), uncaptured and uncompiled, because {engine.obstacle}."
+        elif store.fused is None:
+            yield f"Update: {name}'s own step(), uncaptured and uncompiled, because {store.obstacle}."
         else:
-            yield f"Update: {name}, fused over {len(engine.parameters)} parameters, with hyperparameters on the device."
-    if sharded:
-        yield f"Processes: {processes}, reduced by FSDP2."
-    elif processes > 1:
-        yield f"Processes: {processes}; one all-reduce of the gradients per update, without DDP's communication hooks."
-
-
-def hazard_lines(hazards: Sequence[Hazard]) -> Iterator[str]:
-    for hazard in hazards:
-        yield f"Host read or other obstacle to capture at {hazard}"
+            yield f"Update: {name}, fused over {len(store.parameters)} parameters, with hyperparameters on the device."
+    if reducer.description:
+        yield f"Processes: {reducer.processes}; {reducer.description}."

@@ -14,26 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._swap import Swap
 from ..precision import bridges
 from .window import Window
-
-# Their `forward` hands each parameter to one operator that autocast runs in half, and does nothing else with it.
-_LINEAR_LAYERS = ("torch.nn.modules.linear.Linear", "transformers.pytorch_utils.Conv1D")
-# Code that is known not to write to a weight during the forward pass, as Gemma 3n and RWKV do.
-FAMILIES = (
-    *("cohere", "gemma", "gemma2", "gemma3", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-    *("olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
-)
-_KNOWN_CODE = (
-    *("torch.nn.modules.", "transformers.activations", "transformers.pytorch_utils"),
-    *("peft.peft_model", "peft.tuners.lora.", "peft.utils.other"),
-    *(f"transformers.models.{family}." for family in FAMILIES),
-)
-
-
-def _can_use_copies(module: nn.Module) -> bool:
-    # Backward needs autocast's own copies anyway, unless it recomputes them. Then ours would cost memory.
-    return type(module).__module__.startswith(_KNOWN_CODE) and not getattr(module, "gradient_checkpointing", False)
 
 
 def _on_copies(call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,32 +33,41 @@ def _add_gradient(buffer: Tensor, half: Tensor) -> None:
 
 
 class HalfCopies:
+    """The copies of one step. They are made on first use, and not at all while something turns them off."""
+
     def __init__(self, window: Window, dtype: torch.dtype | None) -> None:
         self._window = window
         self._dtype = dtype
         self._lasts_a_window = True
-        self.survey([])
+        self.survey([], [])
 
-    def survey(self, modules: Sequence[nn.Module]) -> None:
-        self._modules = modules
-        self._in_use = False
+    def survey(self, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> None:
+        """`modules` are all that the loss runs, beginning with the model. `layers` are those that may use copies."""
+        # Accelerate wraps the model's own `forward`. Any other replacement may write to a weight.
+        usable = self._dtype is not None and all(map(bridges.has_own_forward, modules[1:]))
+        self._modules, self._layers = modules, list(filter(self._suits, layers)) if usable else []
+        self._make([])
+
+    def _make(self, layers: Sequence[nn.Module]) -> None:
         self._copy_of: dict[Tensor, Tensor] = {}
-        self._copies: list[Tensor] = []
-        self._twins: list[tuple[nn.Module, nn.Module, list[Tensor]]] = []
-        if self._dtype is not None and all(map(_can_use_copies, modules)):
-            for module in filter(self._suits, modules):
-                masters = dict(module.named_parameters(recurse=False))
-                twin = copy.copy(module)
-                vars(twin)[_compat.PARAMETERS] = {"bias": None, **{n: self._copy(p) for n, p in masters.items()}}
-                self._twins.append((module, twin, list(masters.values())))
+        self._twins: dict[nn.Module, nn.Module] = {}
+        for layer in layers:
+            twin = self._twins[layer] = copy.copy(layer)
+            copies = {name: self._copy(master) for name, master in layer.named_parameters(recurse=False)}
+            vars(twin)[_compat.PARAMETERS] = {"bias": None, **copies}
         self._masters, self._copies = list(self._copy_of), list(self._copy_of.values())
         self._first_rows = [master.detach()[0] for master in self._masters if master.ndim == 2]
         self._versions: list[int] | None = None
         self._sample: Tensor | None = None
 
+    def _follow_hooks(self) -> None:
+        """A forward hook may write to a master, and a gradient hook wants the master's own gradient."""
+        hooked = bool(self._layers) and any(map(_compat.has_forward_hooks, self._modules))
+        layers = [m for m in self._layers if not (hooked or any(map(_compat.has_gradient_hooks, m.parameters())))]
+        if layers != list(self._twins):
+            self._make(layers)
+
     def _suits(self, module: nn.Module) -> bool:
-        if f"{type(module).__module__}.{type(module).__name__}" not in _LINEAR_LAYERS:
-            return False
         masters = dict(module.named_parameters(recurse=False))
         return (
             masters.keys() in ({"weight"}, {"weight", "bias"})
@@ -93,19 +85,13 @@ class HalfCopies:
         return self._copy_of[master]
 
     def get(self, master: Tensor) -> Tensor | None:
-        return self._copy_of.get(master) if self._in_use else None
+        return self._copy_of.get(master)
 
-    def swaps(self) -> Iterator[tuple[nn.Module, str, Any]]:
-        """What makes the layers run on their copies. Your code may write to a master, or want its gradient."""
-        self._in_use = (
-            bool(self._twins)
-            and not any(map(_compat.has_forward_hooks, self._modules))
-            and all(map(bridges.has_own_forward, self._modules[1:]))  # Accelerate wraps the first, the model
-        )
-        for module, twin, masters in self._twins if self._in_use else ():
-            if not any(map(_compat.has_gradient_hooks, masters)):
-                yield module, "_accel_ext_twin", twin
-                yield module, "forward", bridges.wrapped_forward(module, _on_copies)
+    def swaps(self) -> Iterator[Swap]:
+        """What makes the layers run on their copies."""
+        for layer, twin in self._twins.items():
+            yield layer, "_accel_ext_twin", twin
+            yield layer, "forward", bridges.wrapped_forward(layer, _on_copies)
 
     @torch.no_grad()
     def _cast(self) -> None:
@@ -119,7 +105,9 @@ class HalfCopies:
         if not self._window.accumulates:
             self._cast()
 
-    def before_micro_batch(self) -> None:
+    def before_micro_batch(self, hooks_may_have_changed: bool) -> None:
+        if hooks_may_have_changed:
+            self._follow_hooks()
         if self._masters and self._window.accumulates:
             versions = list(map(_compat.version_of, self._masters))
             if self._window.calls == 0 or versions != self._versions or not self._lasts_a_window:
@@ -129,7 +117,7 @@ class HalfCopies:
     def went_stale(self) -> Tensor | None:
         """As a window closes: whether a sample of the masters shows a write that torch did not count."""
         sample, self._sample = self._sample, None
-        return None if sample is None or not self._in_use else (sample != torch.cat(self._first_rows)).any()
+        return None if sample is None else (sample != torch.cat(self._first_rows)).any()
 
     def distrust(self) -> None:
         self._lasts_a_window = False

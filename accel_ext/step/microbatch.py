@@ -2,25 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from .. import _compat
-from .._swap import swapped
+from .._swap import Swap, swapped
+from ..capture import location
 from ..capture.inputs import map_tensors
-from ..precision.bridges import AutocastControl
+from ..capture.python_state import PythonState
+from ..optim.loop import StockLoop
+from ..precision import bridges
 from .compiler import Compiler
-from .context import StepContext, is_self_contained, running
+from .context import StepContext, promises_of, running
 from .half_copies import HalfCopies
-from .types import WeightedLoss
+from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
 
 
-def _as_weighted(result: Any) -> WeightedLoss:
-    weighted = result if isinstance(result, WeightedLoss) else WeightedLoss(result)
+def _as_weighted(result: object) -> WeightedLoss:
+    weighted = result if isinstance(result, WeightedLoss) else WeightedLoss(result)  # type: ignore[arg-type]
     if not isinstance(weighted.loss, Tensor):
         raise TypeError(
             f"The loss function must return a scalar tensor or a WeightedLoss, not {type(weighted.loss).__name__}."
@@ -32,7 +35,7 @@ def _as_weighted(result: Any) -> WeightedLoss:
     return weighted
 
 
-def _only_the_loss_attached(loss_fn: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+def _only_the_loss_attached(loss_fn: LossFunction, model: nn.Module, batch: Batch) -> Tensor | WeightedLoss:
     """A compiled graph gives zero gradients, not none, to the weights behind an output that backward never reaches."""
     result = loss_fn(model, batch)
     if isinstance(result, WeightedLoss):
@@ -42,37 +45,55 @@ def _only_the_loss_attached(loss_fn: Callable[[Any, Any], Any], model: nn.Module
 
 
 class MicroBatch:
+    """Runs the user's loss in the step's surroundings, and adds its gradients to the window."""
+
     def __init__(
         self,
-        loss_fn: Callable[[Any, Any], Any],
+        accelerator: Accelerator,
+        loop: StockLoop,
+        loss_fn: LossFunction,
         model: nn.Module,
         window: Window,
         compiler: Compiler | None,
         captured: bool,
-        autocast: Callable[[], Any],
-        copies: HalfCopies,
-        dropped: set[Tensor],
     ) -> None:
-        self._loss_fn = loss_fn
-        self._model = model
-        self._window = window
-        self._compiler = compiler
-        self._captured = captured
-        self._autocast = autocast
-        self._copies = copies
-        self._dropped = dropped
-        self._swaps: list[tuple[Any, str, Any]] = []
+        self._accelerator, self._loop, self._window = accelerator, loop, window
+        self._loss_fn, self._promises, self.where = loss_fn, promises_of(loss_fn), location.of_function(loss_fn)
+        self.model, self._compiler, self._captured = model, compiler, captured
+        self._casts = getattr(accelerator.autocast_handler, "enabled", True)
+        self.copies = HalfCopies(window, loop.precision.autocast_dtype if self._casts else None)
+        self._swaps: list[Swap] = []
         self.ran = False  # a replay does not set it
+        self.verified = False
         self.window_is_whole = True  # false while a backward pass is half done
 
-    def survey(self, roots: Sequence[nn.Module], modules: Sequence[nn.Module], others: Sequence[Tensor]) -> None:
-        """`others` are the trainable parameters that this step does not update."""
-        self._swaps = [(m, _compat.COMPILED_CALL, None) for m in modules if _compat.is_compiled_in_place(m)]
-        self._roots = roots
-        self._forwards: list[tuple[Any, str, Any]] | None = None
-        self._others = others
-        # Your own loss may differentiate by a weight, or write to one.
-        self._copies.survey(modules if is_self_contained(self._loss_fn) else [])
+    def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
+        """After a change to the models. `others` are the trainable parameters that this step does not update."""
+        self._swaps = [(m, _compat.COMPILED_CALL, None) for m in state.modules if _compat.is_compiled_in_place(m)]
+        self._swaps += [(control, "uncached", True) for control in bridges.autocast_controls(state.modules)]
+        self._roots = state.roots
+        self._forwards: list[Swap] | None = None
+        self._others = () if self._window.reducer.is_sharded else others
+        self.copies.survey(state.modules, self._promises.untouched_layers(state.modules))
+
+    def verify(self) -> None:
+        """After the first one: check that the optimizers hold the model that the loss ran."""
+        names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        for store, touched in zip(self._window.stores, self._window.touched, strict=True):
+            reached = {p for index, p in enumerate(store.parameters) if touched >> index & 1}
+            try:
+                self._loop.refuse_wrong_model(store.parameters, reached, names | self._loop.precision.names)
+            except ValueError:
+                self._window.discard()
+                raise
+        self.verified = True
+
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Given any options, `accelerator.autocast` empties and refills `os.environ`, which takes a millisecond."""
+        if not self._accelerator.native_amp:
+            return contextlib.nullcontext()
+        dtype = self._loop.precision.autocast_dtype
+        return torch.autocast(self._window.device.type, dtype, self._casts, cache_enabled=False)
 
     @contextlib.contextmanager
     def _others_untouched(self) -> Iterator[None]:
@@ -83,7 +104,7 @@ class MicroBatch:
         try:
             yield
         finally:
-            self._dropped.update(parameter for parameter in self._others if parameter.grad is not None)
+            self._loop.dropped.update(parameter for parameter in self._others if parameter.grad is not None)
             for parameter, gradient in zip(self._others, gradients, strict=True):
                 parameter.grad = gradient
 
@@ -92,58 +113,50 @@ class MicroBatch:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
             self._forwards = compiler.forward_swaps(self._roots, self._captured)
-        context = StepContext(compiler, compiler.static_backend if compiler else None, self._expected_gradient)
-        stack = contextlib.ExitStack()
-        if is_self_contained(self._loss_fn):
-            context = context._replace(
-                claim_gradient=self._claim_gradient, half_copy=self._copies.get, until_backward_ends=stack
-            )
-        was_uncached, AutocastControl.uncached = AutocastControl.uncached, True
-        try:
-            with (
-                running(context if real else None),
-                swapped(self._copies.swaps() if real else ()),
-                swapped(self._swaps + (self._forwards or [] if compiler else [])),
-                compiler.active() if compiler else contextlib.nullcontext(),
-                stack,
-            ):
-                yield
-        finally:
-            AutocastControl.uncached = was_uncached
+        backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
+        context = StepContext(compiler, backend, self._expected_gradient, self._claim_gradient, self.copies.get, stack)
+        with (
+            running(context if real else None),
+            swapped(self.copies.swaps() if real else ()),
+            swapped(self._swaps + (self._forwards or [] if compiler else [])),
+            compiler.active() if compiler else contextlib.nullcontext(),
+            stack,
+        ):
+            yield
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
-        if is_self_contained(self._loss_fn):
+        if self._promises.is_the_chunked_loss:
             return window.scale * window.share(weight.to(window.total))
-        return window.scale / window.size  # a user's loss may return another weight
+        return window.scale / window.size  # the loss may return another weight
 
     def _claim_gradient(self, parameter: Tensor) -> Tensor | None:
-        buffer = self._window.buffer_of(parameter)
+        buffer = self._window.buffer_of(parameter) if self._promises.is_the_chunked_loss else None
         if buffer is None or parameter.dtype != torch.float32 or _compat.has_gradient_hooks(parameter):
             return None
         self.window_is_whole = False
         return buffer
 
-    def forward_only(self, batch: Any) -> None:
+    def forward_only(self, batch: Batch) -> None:
         """Uncompiled, for an audit or a diagnosis."""
-        keeps_graph = not is_self_contained(self._loss_fn)  # a user's loss may differentiate inside itself
+        keeps_graph = not self._promises.is_the_chunked_loss  # another loss may differentiate inside itself
         with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
-            self._loss_fn(self._model, map_tensors(lambda tensor: tensor, batch))
+            self._loss_fn(self.model, map_tensors(lambda tensor: tensor, batch))
 
-    def __call__(self, batch: Any) -> tuple[Tensor, dict[str, Any], list[int]]:
+    def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], list[int]]:
         """Add the batch's gradients to the window. Returns the loss, the metrics and who got a gradient."""
         window, loss_fn = self._window, self._loss_fn
         self.window_is_whole = self.ran = True
-        if self._compiler is not None and not is_self_contained(loss_fn):
+        if self._compiler is not None and not self._promises.compiles_itself:
             loss_fn = functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
-        window.latch_scale()
-        self._copies.inside_micro_batch()
-        for engine in window.engines:
-            engine.gradients.before_forward()
+        window.loss_scale.latch(window.scale, window.total)
+        self.copies.inside_micro_batch()
+        for store in window.stores:
+            store.gradients.before_forward()
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
         with self._surroundings(real=True), torch.enable_grad():
             with self._autocast():
-                result = _as_weighted(loss_fn(self._model, batch))
+                result = _as_weighted(loss_fn(self.model, batch))
             if self._compiler is not None:
                 self._compiler.check()
             loss, weight = result.loss.reshape(()).float(), self._weight_of(result)
@@ -152,12 +165,12 @@ class MicroBatch:
                     "The loss does not depend on any trainable parameter: it is detached, or all are frozen."
                 )
             self.window_is_whole = False
-            for engine in window.engines:
-                engine.gradients.before_backward()
+            for store in window.stores:
+                store.gradients.before_backward()
             with self._ignored_if_weightless(weight), self._others_untouched():
                 loss.backward(window.seed(weight).to(loss.device))
         loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
-        touched = [engine.gradients.after_backward() for engine in window.engines]
+        touched = [store.gradients.after_backward() for store in window.stores]
         return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched
 
     def _weight_of(self, result: WeightedLoss) -> Tensor | None:
@@ -169,13 +182,13 @@ class MicroBatch:
     def _ignored_if_weightless(self, weight: Tensor | None) -> Iterator[None]:
         """A mean over no items is 0 / 0, whose gradient is NaN even when backward starts from 0."""
         handles = []
-        if weight is not None and not is_self_contained(self._loss_fn):
+        if weight is not None and not self._promises.is_finite_without_weight:
             empty = weight == 0
 
             def mask(gradient: Tensor) -> Tensor:
                 return gradient if gradient.is_sparse else gradient.masked_fill(empty, 0)
 
-            parameters = (p for engine in self._window.engines for p in engine.parameters if p.requires_grad)
+            parameters = (p for store in self._window.stores for p in store.parameters if p.requires_grad)
             handles = [p.register_hook(mask) for p in parameters if type(p.data) is Tensor]
         try:
             yield

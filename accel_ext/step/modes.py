@@ -1,20 +1,34 @@
 """Resolving `compile=None` and `capture=None` from the launch profile."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 
 from ..errors import CaptureError
 
 
 class Mode(NamedTuple):
+    """Whether a step compiles, or captures. If it is `required`, falling back is an error."""
+
     on: bool
     required: bool
     why: str
 
 
+def backend_of(plugin: TorchDynamoPlugin) -> str:
+    """The backend that compiles a step. Three of a profile's choices are not compilers."""
+    backend = plugin.backend.value.lower()
+    return "inductor" if backend in ("no", "eager", "cudagraphs") else backend
+
+
 def resolve_modes(
-    compile: bool | None, capture: bool | None, plugin: Any, device: torch.device, own_loss: bool, sharded: bool
+    compile: bool | None,
+    capture: bool | None,
+    plugin: TorchDynamoPlugin,
+    device: torch.device,
+    may_read_state: bool,
+    sharded: bool,
 ) -> tuple[Mode, Mode]:
     for name, value in (("compile", compile), ("capture", capture)):
         if value is not None and not isinstance(value, bool):
@@ -23,8 +37,8 @@ def resolve_modes(
     on_cuda = device.type == "cuda"
     if backend == "NO":
         why = f"the default on {device.type}"
-        compiles, captures = Mode(on_cuda, False, why), Mode(on_cuda and not own_loss, False, why)
-        if on_cuda and own_loss:
+        compiles, captures = Mode(on_cuda, False, why), Mode(on_cuda and not may_read_state, False, why)
+        if on_cuda and may_read_state:
             captures = Mode(False, False, "your own loss may read Python state, so it must opt in with capture=True")
     else:
         why = f"the profile has dynamo_backend {backend}"
@@ -38,6 +52,8 @@ def resolve_modes(
     if capture is not None:
         captures = Mode(capture, capture, f"capture={capture}")
 
+    if captures.on and compiles.on and device.type == "cpu" and backend_of(plugin) not in ("inductor", "aot_eager"):
+        return compiles, Mode(False, False, f"the CPU tape cannot see what {backend_of(plugin)} runs")
     obstacle = None
     if sharded:
         obstacle = "FSDP2 gathers and frees weights during the step, so they have no fixed addresses"

@@ -1,8 +1,12 @@
 """What goes into a step and what comes out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from torch import Tensor
+
+Batch: TypeAlias = Any  # tensors in any nest of dicts, lists, tuples and dataclasses
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,9 @@ class WeightedLoss:
     loss: Tensor
     weight: Tensor | float | None = None
     metrics: dict[str, Tensor] = field(default_factory=dict)
+
+
+LossFunction: TypeAlias = Callable[[Any, Batch], Tensor | WeightedLoss]
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,8 @@ class StepOutput:
 
 @dataclass
 class StepStats:
-    """`compiles` and `captures` count graphs built. `replays` and `uncaptured` count calls, and sum to all calls."""
+    """`compiles` and `captures` count graphs built. `replays` counts the calls whose result came from a graph, and
+    `uncaptured` all the others."""
 
     compiles: int = 0
     captures: int = 0

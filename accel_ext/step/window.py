@@ -1,63 +1,90 @@
-"""One accumulation window: how much each micro-batch counts, and which parameters have a gradient so far."""
+"""One accumulation window: how much each micro-batch counts, which parameters have a gradient, and its update."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
+from accelerate.state import GradientState
 from torch import Tensor
 
 from .. import _compat
-from ..optim.engine import Engine
+from ..capture.runner import Runner
+from ..optim.scale import LossScale
+from ..optim.store import Store
+from ..optim.updater import Updater
+from .compiler import Compiler
 
 _REFERENCE_SLACK = 4
+
+
+def active_loader_has_ended(gradient_state: GradientState) -> bool:
+    """Accelerate takes a loader for active even after a `break` or a peek has abandoned it."""
+    active = (
+        loader
+        for loader in reversed(gradient_state.dataloader_references)
+        if getattr(loader, "open_iterations", loader is not None)
+    )
+    return any(loader.end_of_dataloader for loader in islice(active, 1))
+
+
+class Outcome(NamedTuple):
+    """What became of a window. The first two stay on the device, and the rest have been read from it."""
+
+    grad_norm: Tensor
+    skipped: Tensor
+    applied: bool
+    overflowed: bool
+    scale: float
+    alarmed: bool
 
 
 class Window:
     """The window's total weight is unknown until it closes. So each backward starts from `weight / reference`,
     which is near 1 and safe in fp16, and the update divides by the sum of those shares."""
 
-    def __init__(self, engines: Sequence[Engine], device: torch.device, processes: int, scaler: Any) -> None:
-        self.engines = engines
-        self.processes = processes
-        self.scaler = scaler
+    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
+        self._updater, self.stores, self.reducer = updater, updater.stores, updater.reducer
+        self.loss_scale, self.device = loss_scale, device
         self.calls = 0
         self.size = 1  # micro-batches on all processes in a full window
-        self.touched = [0] * len(engines)
+        self.touched = [0] * len(self.stores)
         self.total = torch.zeros((), dtype=torch.float32, device=device)
         self.reference = torch.ones_like(self.total)
-        self.scale = torch.ones_like(self.total)  # the loss scale at the first micro-batch; another step may move it
+        self.scale = torch.ones_like(self.total)  # the loss scale at the first micro-batch
         self._has_reference = False
-        if scaler is not None:
-            _compat.scaler_tensors(scaler, device)
 
-    def _shares_weights_with(self, other: Engine) -> bool:
-        return not set(other.parameters).isdisjoint(p for engine in self.engines for p in engine.parameters)
+    def _shares_weights_with(self, other: Store) -> bool:
+        return not set(other.parameters).isdisjoint(p for store in self.stores for p in store.parameters)
 
-    def open(self, accumulation: int, all_engines: Iterable[Engine]) -> None:
+    def open(self, accumulation: int, all_stores: Iterable[Store]) -> None:
         """Before each micro-batch."""
-        for engine in all_engines:
-            if engine.window_owner not in (None, self) and self._shares_weights_with(engine):
+        for store in all_stores:
+            if store.window_owner not in (None, self) and self._shares_weights_with(store):
                 raise RuntimeError(
                     "Another step is in the middle of an accumulation window on the same weights, so gradients "
                     "would mix. Finish its window first, or use one step whose loss function tells the batches apart."
                 )
-        if self.calls == 0:
-            self.size = accumulation * self.processes
-            for engine in self.engines:
-                if engine.holds_old_gradients:
-                    engine.gradients.zero()
-                    engine.holds_old_gradients = False
-        else:
-            self.touched = [engine.gradients.adopt() for engine in self.engines]
+        if self.calls:
+            return self.adopt_gradients()
+        self.size = accumulation * self.reducer.processes
+        for store in self.stores:
+            if store.holds_old_gradients:
+                store.gradients.zero()
+                store.holds_old_gradients = False
+
+    def adopt_gradients(self) -> None:
+        """In mid-window the user can see `p.grad`, and may have changed it."""
+        self.touched = [store.gradients.adopt() for store in self.stores]
 
     @property
     def accumulates(self) -> bool:
-        return self.size > self.processes
+        return self.size > self.reducer.processes
 
     def buffer_of(self, parameter: Tensor) -> Tensor | None:
         """Where this parameter's gradient accumulates, if that is a fixed place."""
-        buffers = (engine.gradients.buffer_of(parameter) for engine in self.engines)
+        buffers = (store.gradients.buffer_of(parameter) for store in self.stores)
         return next((buffer for buffer in buffers if buffer is not None), None)
 
     def share(self, weight: Tensor | None) -> Tensor:
@@ -73,23 +100,16 @@ class Window:
         """Count a micro-batch in, and return the gradient that its backward starts from."""
         share = self.share(weight)
         self.total.add_(share)
-        return share * self.scale if self.scaler is not None else share
-
-    def latch_scale(self) -> None:
-        if self.scaler is not None:
-            scale, _ = _compat.scaler_tensors(self.scaler, self.total.device)
-            self.scale.copy_(torch.where(self.total == 0, scale, self.scale))
+        return self.loss_scale.scaled(share, self.scale)
 
     def _agree_on_reference(self, weight: Tensor) -> None:
         with _compat.unobserved():
-            first = weight.clone()
-            if self.processes > 1:
-                dist.all_reduce(first, dist.ReduceOp.MAX)
+            self.reducer.maximum(first := weight.clone())
             if not self.total:  # unweighted micro-batches may already have been counted against 1
                 self.reference.copy_(torch.where((first > 0) & first.isfinite(), first, 1.0))
         self._has_reference = True
 
-    def recalibrate(self, total: Tensor) -> Tensor:
+    def _recalibrate(self, total: Tensor) -> Tensor:
         """Raise a reference that an unusually light first batch set too low. Returns whether it was."""
         too_low = (total > _REFERENCE_SLACK) & total.isfinite()
         self.reference.mul_(torch.where(too_low, total, 1.0))
@@ -101,21 +121,42 @@ class Window:
         self.touched = [old | new for old, new in zip(self.touched, touched, strict=True)]
 
     def keep_open(self) -> None:
-        for engine, touched in zip(self.engines, self.touched, strict=True):
-            engine.window_owner = self if self.calls else None
-            if engine.gradients.shown != touched:
-                engine.gradients.show(touched)
+        for store, touched in zip(self.stores, self.touched, strict=True):
+            store.window_owner = self if self.calls else None
+            if store.gradients.shown != touched:
+                store.gradients.show(touched)
 
-    def close(self) -> None:
-        self.calls = 0
-        self.touched = [0] * len(self.engines)
+    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None) -> Outcome:
+        """Take the gradients through every stage of the updater, and close. `alarm` is a flag to read on the way."""
+        updater = self._updater
+        total, has_gradient = updater.reduce(self.total, self.touched)
+
+        def on_device() -> Tensor:
+            with torch.no_grad(), compiler.active() if compiler else contextlib.nullcontext():
+                verdict = updater.judge(total, has_gradient, self.scale, compiler)
+                updater.apply(verdict, compiler, clear=True)
+                # An overflow that the reference caused is no reason to lower the scale.
+                self.loss_scale.move(lambda: verdict.overflowed * ~self._recalibrate(total), verdict.status[3])
+                self.total.zero_()
+                return self.reducer.with_flags(verdict.status)
+
+        status = runner.run_update(on_device, (*(store.builds for store in self.stores), self.loss_scale.settings()))
+        status = status.clone() if alarm is None else torch.cat([status, alarm.to(status).reshape(1)])
+        _, skipped, overflowed, scale, *flags = status.tolist()  # the step's one read from the device
+        alarmed = alarm is not None and bool(flags.pop())
+        updater.finish(self.reducer.touched_anywhere(self.stores, self.touched, flags), bool(skipped))
+        self._close()
+        return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale, alarmed)
+
+    def _close(self) -> None:
+        self.calls, self.touched = 0, [0] * len(self.stores)
         self.keep_open()
 
     def discard(self) -> None:
         self.total.zero_()
-        for engine in self.engines:
-            engine.gradients.zero()
-        self.close()
+        for store in self.stores:
+            store.gradients.zero()
+        self._close()
 
     def state_dict(self) -> dict[str, Any]:
         numbers = {name: getattr(self, name).item() for name in ("total", "reference", "scale")}

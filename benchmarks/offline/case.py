@@ -19,7 +19,7 @@ def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
     found = [line.strip() for line in lines if any(word in line for word in ("Graph break", "because", "obstacle"))]
     if not counts["kernel"]:
         found.append("attention runs on the math kernel")
-    if work.packed and torch.cuda.get_device_capability() >= (8, 0) and step._model.config.model_type != "gpt2":
+    if work.packed and torch.cuda.get_device_capability() >= (8, 0) and work.shape != "gpt2":
         found += ["packed attention uses a dense mask"] * ("flex" not in counts["kernel"])  # GPT-2 has dropout there
     return found
 

@@ -152,7 +152,7 @@ def test_a_wrong_gradient_is_found_under_a_far_larger_one_that_has_accumulated(m
 
     def grows_one_gradient(replay):
         result = replay()
-        steps[0]._model[3].bias.grad.add_(0.05)
+        steps[0]._micro_batch.model[3].bias.grad.add_(0.05)
         return result
 
     break_backend(monkeypatch, grows_one_gradient)
@@ -176,7 +176,7 @@ def test_a_check_whose_gradient_overflowed_is_made_again(monkeypatch):
 def test_the_state_that_a_compiled_step_writes_to_is_found():
     step, _ = train(MODES["both"], regression_batches(3))
     written = {storage.data_ptr() for storage in step._graphs._writes.storages.values()}
-    assert {step._model.seen.data_ptr(), step._model.gradient_sum.data_ptr()} <= written
+    assert {step._micro_batch.model.seen.data_ptr(), step._micro_batch.model.gradient_sum.data_ptr()} <= written
     assert step.stats.compiles == train(MODES["compile"], regression_batches(3))[0].stats.compiles
 
 

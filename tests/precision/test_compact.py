@@ -8,7 +8,7 @@ from torch import nn
 from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.causal_lm.memory import LiveBytes
-from accel_ext.optim import kernels
+from accel_ext.optim.rules.adam import Adam
 from accel_ext.precision import compact, layout
 from tests.support import (
     DTYPES,
@@ -137,8 +137,8 @@ def test_checkpoints_resume_exactly_and_cross_layouts(precision, tmp_path):
 
 
 def test_the_fp16_update_has_no_bf16_in_it_which_a_t4_could_not_compile(monkeypatch):
-    dtypes, adam = set(), kernels.adam
-    monkeypatch.setattr(kernels, "adam", lambda *args: (dtypes.update(x.dtype for x in args[:-2]), adam(*args)))
+    dtypes, kernel = set(), Adam.kernel
+    monkeypatch.setattr(Adam, "kernel", lambda *args: (dtypes.update(x.dtype for x in args[1]), kernel(*args)))
     accelerator, model, optimizer = prepared(tiny_lm(), "fp16")
     step = accelerator.make_step(causal_lm_loss, model, optimizer)
     for batch in token_batches(8):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
+from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, families
 from accel_ext.step import half_copies
 from tests.support import CAPTURE, EAGER, MODES, accelerator_on, assert_same, tiny_lm, token_batches
 
@@ -23,7 +23,7 @@ def with_and_without(monkeypatch):
     def run(train):
         ours = train()
         with monkeypatch.context() as patch:
-            patch.setattr(half_copies, "_LINEAR_LAYERS", ())
+            patch.setattr(families, "_LINEAR_LAYERS", ())
             return ours, train()
 
     return run
@@ -73,7 +73,7 @@ def test_checkpointing_keeps_no_copies():
 
 
 @pytest.mark.filterwarnings("ignore:causal_lm_loss falls back")
-@pytest.mark.parametrize("family", half_copies.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_each_known_family_trains_to_the_same_bits(family, with_and_without):
     def train():
         model = tiny_lm("gemma3_text" if family == "gemma3" else family)
@@ -114,7 +114,7 @@ def prune_in_a_replaced_forward(model):
 
 def test_a_hook_on_every_module_turns_the_copies_off():
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
-        assert casts_in_one_update(tiny_lm(), 3, last_matrix) >= 3
+        assert casts_in_one_update(tiny_lm(), 3, last_matrix) == 3
 
 
 EDITS = {  # the edit, and the call before which it is made; windows are three calls long
@@ -173,6 +173,6 @@ def test_a_layer_on_another_device_is_left_to_autocast():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
     window = SimpleNamespace(total=torch.zeros(()), buffer_of=torch.zeros_like, accumulates=True, calls=0)
     copies = half_copies.HalfCopies(window, torch.bfloat16)
-    copies.survey(list(model.modules()))
-    copies.before_micro_batch()
+    copies.survey(list(model.modules()), list(model))
+    copies.before_micro_batch(hooks_may_have_changed=True)
     assert {module for module, _, _ in copies.swaps()} == {model[0]} and not copies.went_stale()

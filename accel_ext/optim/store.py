@@ -1,4 +1,4 @@
-"""One optimizer's gradient buffers and update, rebuilt when the user changes what it trains."""
+"""The home of one optimizer's weights, remainders, gradients and moments."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from .compact_hooks import refuse_plain_step
 from .flat import hide_shared_storage
 from .fused import FusedUpdate
 from .gradients import FlatGradients, ShardedGradients
-from .hyperparameters import rule_of
+from .rules import rule_of
 
 _params_of = itemgetter("params")
 
@@ -39,8 +39,11 @@ def why_not_compact(optimizer: Optimizer) -> str | None:
     return why_not_fused(optimizer, (AdamW, Adam))
 
 
-class Engine:
-    """`models` and `optimizers` give everything that is prepared, so that shared weights are left where they are."""
+class Store:
+    """It is rebuilt when the user changes what the optimizer trains.
+
+    `models` and `optimizers` give everything that is prepared, so that shared weights are left where they are.
+    """
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class Engine:
         self.obstacle: str | None = None
         self.window_owner: object = None  # the step whose open window these gradients belong to
         self.holds_old_gradients = False
+        self.restored: list[compact.Remainder] = []  # loaded from the optimizer's state since the last update
         self._groups: TensorLists | None = None
         self._hooks = 0
         self._placement: list[tuple[int, torch.dtype]] = []
@@ -115,7 +119,7 @@ class Engine:
             return "FSDP2 shards its parameters"
         if not self.parameters:
             return "it holds no trainable parameter"
-        any_compact = any(p in compact.remainders for p in self.parameters)
+        any_compact = any(map(compact.is_compact, self.parameters))
         if reason := (why_not_compact if any_compact else why_not_fused)(self.optimizer):
             return reason
         ours = set(self.parameters)
@@ -136,7 +140,7 @@ class Engine:
 
     def _refuse_weights_without_masters(self) -> None:
         half = [p for p in self.parameters if p.dtype in HALF_DTYPES]
-        if any(p not in compact.remainders for p in half):
+        if not all(map(compact.is_compact, half)):
             raise PrecisionError(
                 "The optimizer holds half-precision weights that have no masters. Pass their model to prepare() "
                 "together with the optimizer."
@@ -144,11 +148,28 @@ class Engine:
         if half and self.obstacle is not None:
             raise PrecisionError(f'Compact masters cannot be updated: {self.obstacle}. Pass master_weights="fp32".')
 
-    def step_unfused(self, touched: int) -> None:
-        """Run the optimizer's own `step` on gradients that are already unscaled and clipped."""
-        self.gradients.show(touched)
-        for parameter in self._sparse.intersection(self.parameters):
-            if parameter.grad is not None:
-                parameter.grad = parameter.grad.to_sparse(1)
-        self.optimizer.step()
-        self.gradients.show(0)
+    def follow_hyperparameters(self, touched: int) -> None:
+        """Upload the groups' settings. If they now call for other buffers, move the gradients `touched` to those."""
+        if self.fused is not None and not self.fused.refresh():
+            self.gradients.show(touched)  # through `p.grad`, the gradients outlive their buffers
+            self.rebuild()
+            self.gradients.adopt()
+            assert self.fused is None or self.fused.refresh()
+
+    def forget_restored(self) -> None:
+        while self.restored:
+            self.restored.pop().is_restored = False
+
+    def finish_update(self, touched: int, skipped: bool) -> None:
+        """Show the fused update's state, or run the optimizer's own `step` on gradients that are ready for it."""
+        self.forget_restored()
+        if self.fused is not None:
+            return None if skipped else self.fused.publish(touched)
+        if not skipped:
+            self.gradients.show(touched)
+            for parameter in self._sparse.intersection(self.parameters):
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.to_sparse(1)
+            self.optimizer.step()
+            self.gradients.show(0)
+        self.gradients.zero()

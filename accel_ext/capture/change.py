@@ -1,0 +1,13 @@
+"""A change to something that a graph has baked in."""
+
+from typing import NamedTuple
+
+
+class Change(NamedTuple):
+    """`subject` is the name of a variable that the loss reads, or else a description of what changed."""
+
+    subject: str
+    is_variable: bool = False
+
+    def __str__(self) -> str:
+        return f"`{self.subject}`" if self.is_variable else self.subject

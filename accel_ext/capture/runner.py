@@ -1,0 +1,48 @@
+"""Running a step's work with no graphs. `Graphs` has the same methods, so a step need not know which it has."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from .change import Change
+
+T = TypeVar("T")
+
+
+class Counts(Protocol):
+    """The part of `StepStats` that a runner keeps."""
+
+    captures: int
+    replays: int
+    uncaptured: int
+
+
+class Runner:
+    """It calls each function as it is."""
+
+    replaying = False  # stays set if a replay raised half way
+
+    def __init__(self, counts: Counts) -> None:
+        self._counts = counts
+
+    def note_change(self, change: Change | None) -> None:
+        """Called before each micro-batch, with what the user has changed if anything."""
+
+    def note_counter(self, name: str) -> None:
+        """The call that was recorded changed this number. Nothing shows whether the loss will ever depend on it."""
+
+    def run(self, function: Callable[[Any], T], batch: Any, settings: Hashable) -> T:
+        """Run a micro-batch. `settings` is whatever the function depends on, besides the batch."""
+        result = function(batch)
+        self._counts.uncaptured += 1
+        return result
+
+    def run_update(self, function: Callable[[], T], settings: Hashable) -> T:
+        return function()
+
+    def run_aside(self, function: Callable[[], T]) -> T:
+        """Run work that is no part of the step, and that can be started again from its beginning."""
+        return function()
+
+    def describe(self, why: str) -> Iterator[str]:
+        """Lines for `Step.explain`. `why` is the reason that capture is on or off."""
+        yield f"Capture: off ({why})."

@@ -1,0 +1,115 @@
+"""How the processes agree on an update. With one process it is an object that has nothing to send."""
+
+import contextlib
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _compat
+from .gradients import flags_of, mask_of
+from .store import Store
+
+
+class Reducer:
+    """For one process."""
+
+    processes = 1
+    averaged_over = 1  # the number of processes by which the reduced gradients have already been divided
+    is_sharded = False
+    description = ""
+
+    def __init__(self, device: torch.device) -> None:
+        # The window's weight, then whether each parameter has a gradient. One all-reduce serves both.
+        self._tally = torch.zeros(1, dtype=torch.float32, device=device)
+        self._uploaded: tuple[list[int], list[int]] | None = None
+
+    def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Run the micro-batch inside what this returns."""
+        return contextlib.nullcontext()
+
+    def maximum(self, value: Tensor) -> None:
+        """Replace it by the largest on any process."""
+
+    def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
+        """Sum the gradients. Returns the sum of the weights, and for each parameter whether it has a gradient."""
+        counts = [len(store.parameters) for store in stores]
+        if self._uploaded != (touched, counts):
+            if len(self._tally) != 1 + sum(counts):
+                self._tally = self._tally.new_zeros(1 + sum(counts))
+            flags = [flag for mask, count in zip(touched, counts, strict=True) for flag in flags_of(mask, count)]
+            self._has_gradient = self._tally[1:]
+            self._has_gradient.copy_(torch.tensor(flags, dtype=torch.float32, device="cpu"), non_blocking=True)
+            self._uploaded = touched, counts
+        return total, self._has_gradient
+
+    def with_flags(self, status: Tensor) -> Tensor:
+        """`status`, followed by what the host must read to know who has a gradient."""
+        return status
+
+    def touched_anywhere(self, stores: Sequence[Store], touched: list[int], flags: list[float]) -> list[int]:
+        return touched
+
+    def after_update(self) -> None:
+        pass
+
+
+class AllReducer(Reducer):
+    """Every process has the whole model. The step runs it without its DDP wrapper, and sums the buffers itself."""
+
+    def __init__(self, accelerator: Accelerator, ddp: DistributedDataParallel | None) -> None:
+        super().__init__(accelerator.device)
+        self._accelerator, self._ddp, self.processes = accelerator, ddp, accelerator.num_processes
+        self.description = "one all-reduce of the gradients per update, without DDP's communication hooks"
+
+    def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        if self._ddp is not None:
+            _compat.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
+        return contextlib.nullcontext()
+
+    def maximum(self, value: Tensor) -> None:
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+
+    def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
+        _, has_gradient = super().reduce(stores, total, touched)
+        self._tally[0], self._uploaded = total, None
+        dist.all_reduce(self._tally)
+        for store in stores:
+            store.gradients.all_reduce()
+        return self._tally[0], has_gradient
+
+    def with_flags(self, status: Tensor) -> Tensor:
+        return torch.cat([status, self._has_gradient])
+
+    def touched_anywhere(self, stores: Sequence[Store], touched: list[int], flags: list[float]) -> list[int]:
+        remaining = iter(flags)
+        return [mask_of(list(islice(remaining, len(store.parameters)))) for store in stores]
+
+    def after_update(self) -> None:
+        if self._ddp is not None:
+            _compat.broadcast_ddp_buffers(self._ddp)
+
+
+class ShardedReducer(AllReducer):
+    """FSDP2 averages the gradients itself, during the backward pass of a window's last micro-batch."""
+
+    is_sharded = True
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module) -> None:
+        super().__init__(accelerator, None)
+        self._model, self.averaged_over, self.description = model, self.processes, "reduced by FSDP2"
+
+    def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        syncs = is_last or self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        return contextlib.nullcontext() if syncs else self._accelerator.no_sync(self._model)
+
+
+def reducer_for(accelerator: Accelerator, model: nn.Module, ddp: DistributedDataParallel | None) -> Reducer:
+    if accelerator.is_fsdp2:
+        return ShardedReducer(accelerator, model)
+    has_peers = accelerator.num_processes > 1 or ddp is not None
+    return AllReducer(accelerator, ddp) if has_peers else Reducer(accelerator.device)
