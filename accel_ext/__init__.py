@@ -1,5 +1,6 @@
 """Safe mixed precision and a compiled, graph-captured training step for Hugging Face Accelerate."""
 
+from . import _moved  # noqa: F401
 from .accelerator import Accelerator
 from .causal_lm import families as _families  # noqa: F401  (it tells the step about transformers' models)
 from .errors import CaptureError, CheckpointError, DivergenceError, PrecisionError

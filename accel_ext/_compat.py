@@ -383,6 +383,15 @@ def experts_implementation(module: nn.Module) -> str | None:
     return getattr(getattr(module, "config", None), "_experts_implementation", None)
 
 
+def file_if_present(source: str, name: str) -> str | None:
+    """A file of a model's folder or Hub repository."""
+    from transformers.utils import cached_file
+
+    return cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
 def is_recomputed(module: nn.Module) -> bool:
     """Whether activation checkpointing, transformers' or FSDP2's, runs this module again in backward."""
     return bool(getattr(module, "gradient_checkpointing", False)) or "_checkpoint_wrapped_module" in module._modules

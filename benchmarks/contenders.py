@@ -16,7 +16,7 @@ from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
 
 import accel_ext
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
-from accel_ext.causal_lm.run.hardware import flops_per_token
+from accel_ext.finetune.hardware import flops_per_token
 
 from . import turns
 from .workloads import WORKLOADS, Workload

@@ -44,7 +44,7 @@ def mebibytes(field: str) -> int:
 def measure(path: Path, tokenizer_name: str, streaming: bool) -> str:
     from transformers import AutoTokenizer
 
-    from accel_ext.causal_lm.data import Encoder, Files, Loader, Position, Splits
+    from accel_ext.data import Encoder, Files, Loader, Position, Splits
 
     encoder = Encoder(AutoTokenizer.from_pretrained(tokenizer_name), 1024)
     before = mebibytes("VmRSS")

@@ -49,7 +49,7 @@ def train(flags: list[str], log: Path) -> None:
 
 def start(flags: list[str], log: Path) -> BaseProcess:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["accel_ext.causal_lm.run", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(["accel_ext.finetune", "transformers.models.gpt2.modeling_gpt2"])
     process = context.Process(target=train, args=(flags, log), daemon=True)
     process.start()
     return process

@@ -8,125 +8,39 @@
 `--help` lists the options, and docs/recipe.md explains them. Copy this file to change the loop.
 """
 
-import dataclasses
 import sys
-import time
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
-import torch
-from accelerate.utils import set_seed
+from accel_ext.causal_lm import causal_lm_loss
+from accel_ext.finetune import Job, Options, Training, exit_status, parse_options
 
-from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, run
+
+def fine_tune(options: Options) -> int:
+    job = Job(options)  # Checks the options, and tokenises the data.
+    if options.dry_run:
+        return job.dry_run()
+
+    with job.memory_advice():
+        # Under mixed precision, `prepare` gives trainable weights fp32 masters and stores frozen ones in half.
+        model = job.load_model()
+        model, optimizer = job.accelerator.prepare(model, job.make_optimizer(model))
+        scheduler = job.make_scheduler(model, optimizer)
+        step = job.accelerator.make_step(causal_lm_loss, model, optimizer, scheduler, **job.step_options)
+
+        with Training(job, model, step) as training:
+            for update in training.updates():
+                # Each batch holds input_ids and labels, [rows, tokens]. An epoch's last update can have fewer
+                # batches, so the step is told where each update ends.
+                outputs = [step(batch, last=batch is update.batches[-1]) for batch in update.batches]
+                training.record(update, outputs)  # Logs, evaluates and saves checkpoints.
+
+    return training.finish()  # Exports the model.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the recipe, and return its exit status."""
-    return run.exit_status(lambda: fine_tune(run.parse_options(argv, configs=Path(__file__).parent / "configs")))
-
-
-def fine_tune(options: run.Options) -> int:
-    started = time.time()
-    accelerator = run.make_accelerator(options)
-
-    # All that can be checked without weights or tokens comes first, so that a mistake shows at once.
-    output = run.choose_output(options, accelerator)
-    sources = run.open_sources(options)
-    config = run.load_config(options)
-    run.choose_block_size(options, config)
-    tokenizer = run.load_tokenizer(options)
-    with torch.device("meta"):
-        skeleton = run.adapt(run.build_model(options, config), options)
-
-    data = run.load_data(options, sources, config, tokenizer, started)
-    loader, held_out = run.make_loaders(options, data, accelerator)
-    if options.dry_run:
-        accelerator.print(run.describe_data(data, loader, run.count_updates(options, loader)))
-        for caution in run.cautions(options, data, skeleton, tokenizer):
-            accelerator.print(run.labelled("note", caution))
-        accelerator.print(run.describe_example(data, tokenizer, options.seed))
-        accelerator.print(run.memory_plan(options, config, accelerator.mixed_precision, accelerator.device))
-        return 0
-
-    with run.memory_advice(accelerator, options, config):
-        # Under mixed precision, `prepare` gives trainable weights fp32 masters and stores frozen ones in half.
-        set_seed(options.seed)
-        dtype = torch.float32 if accelerator.mixed_precision == "no" else "auto"
-        model = run.adapt(run.load_model(options, config, tokenizer, dtype), options)
-        notes = [run.labelled("note", caution) for caution in run.cautions(options, data, model, tokenizer)]
-        if options.gradient_checkpointing:
-            enable_activation_checkpointing(model)
-        model, optimizer = accelerator.prepare(model, run.make_optimizer(model, options))
-
-        run.keep_examples_apart(options, data, model)
-        updates = run.count_updates(options, loader)
-        scheduler = run.make_scheduler(optimizer.optimizer, options, updates)
-        step = accelerator.make_step(
-            causal_lm_loss,
-            model,
-            optimizer,
-            scheduler,
-            max_grad_norm=options.max_grad_norm or None,
-            **run.step_modes(options),
-        )
-        set_seed(options.seed, device_specific=True)  # Each process drops out its own units.
-        accelerator.print(run.describe_data(data, loader, updates))
-        accelerator.print(run.describe_model(accelerator, model, step, options), *notes, sep="\n")
-
-        state = run.RunState(run.settings_of(options, data))
-        accelerator.register_for_checkpointing(state)
-        evaluator = run.Evaluator(accelerator, model, tokenizer, held_out, options, state, step)
-        if output.resume_from:
-            accelerator.load_state(str(output.resume_from))
-            run.refresh_rates(scheduler)
-            accelerator.print(run.labelled("resuming", f"from {output.resume_from}, after update {state.step}"))
-        else:
-            evaluator.evaluate()
-            evaluator.sample()
-        accelerator.print(run.describe_start(state, tokenizer.decode(evaluator.prompt())))
-
-        output.begin()
-        flops = run.flops_per_token(skeleton, data.block_size)
-        with (
-            run.tracking(accelerator, options, output.folder, state.step),
-            run.Progress(accelerator, state, output.folder, updates, flops) as progress,
-            run.StopRequest(accelerator.num_processes) as stop,
-            closing(loader.updates(state.position)) as coming,
-        ):
-            while state.step < updates and not state.out_of_patience(options.early_stopping_patience):
-                update = next(coming)
-                rate = optimizer.param_groups[0]["lr"]
-                # An epoch's last update can have fewer micro-batches, so the step is told where each one ends.
-                outputs = [step(batch, last=batch is update.batches[-1]) for batch in update.batches]
-                state.step, state.position = state.step + 1, update.position
-                progress.record(update, outputs, rate)
-
-                if state.step == updates or update.is_due(state.step, options.eval_steps):
-                    with progress.paused():
-                        evaluator.evaluate()
-                    progress.say(run.describe_evaluation(f"update {state.step}", state, state.step))
-                signal = stop.received()
-                if signal or update.is_due(state.step, options.checkpointing_steps):
-                    with progress.paused():
-                        progress.flush()
-                        checkpoint = output.save_checkpoint(state.step)
-                    if signal:
-                        progress.say(f"Stopped. To go on, add --resume_from_checkpoint {checkpoint}")
-                        return 128 + signal
-
-        chosen, weights = evaluator.final_model()
-
-    accelerator.state.destroy_process_group()  # The others need not wait for the export.
-    if accelerator.is_main_process:
-        run.check_converged(state, chosen, len(tokenizer))
-        exported = run.export(
-            weights, options, config, tokenizer, output.folder, run.trained_stops(options, data, tokenizer)
-        )
-        run.write_results(state, chosen, output.folder, step_stats=dataclasses.asdict(step.stats))
-        print(run.describe_end(state, chosen, updates, data, step))
-        print(run.labelled("saved", f"{exported}, tokenizer, metrics and loss curve in {output.folder}"))
-    return 0
+    """Run the recipe, and return its exit status. An expected error is one line, with no traceback."""
+    return exit_status(lambda: fine_tune(parse_options(argv, configs=Path(__file__).parent / "configs")))
 
 
 if __name__ == "__main__":

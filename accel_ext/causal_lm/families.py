@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .. import _compat
-from ..step import compiler
+from ..step import compiler, half_copies
 
 # Their code is known not to write to a weight during the forward pass, as Gemma 3n and RWKV do.
 FAMILIES = (
@@ -46,3 +46,4 @@ def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured
 
 
 compiler.FORWARD_ADAPTERS.append(without_unused_cache)
+vars(half_copies)["FAMILIES"] = FAMILIES  # it was released under that name

@@ -89,6 +89,8 @@ class PlanRow:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """What `plan_memory` returns. Print it for the table, or call `advice()` for the options that would fit."""
+
     rows: tuple[PlanRow, ...]
     capacity: int
     batch_size: int

@@ -17,6 +17,8 @@ _BUCKET_LIMITS = (1 << 20, 1 << 26)  # elements; a larger tensor gets a bucket o
 
 @dataclass
 class Bucket:
+    """The parameters that share one flat buffer."""
+
     dtype: torch.dtype
     device: torch.device
     rows: int = 0

@@ -173,3 +173,6 @@ class Store:
             self.optimizer.step()
             self.gradients.show(0)
         self.gradients.zero()
+
+
+Engine = Store  # its name in earlier releases

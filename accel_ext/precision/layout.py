@@ -10,6 +10,8 @@ STATE_SHARE = 0.7  # of the card's memory; activations need the rest
 
 
 class BytesPerParameter(NamedTuple):
+    """The training state of one parameter under AdamW."""
+
     weights: int
     masters: int
     gradients: int

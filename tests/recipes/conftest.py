@@ -1,7 +1,7 @@
 import pytest
 
 from recipes import clm
-from tests.causal_lm.data.support import chats, write_jsonl
+from tests.data.support import chats, write_jsonl
 from tests.recipes.support import TEXT, Run, as_flags, save_model
 from tests.support import reset_accelerate
 

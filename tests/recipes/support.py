@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.causal_lm.data.support import ODD_FILES, make_tokenizer
+from tests.data.support import ODD_FILES, make_tokenizer
 
 ROOT = Path(__file__).parents[2]
 TEXT = ODD_FILES / "clean.txt"

@@ -2,8 +2,8 @@
 
 import sys
 
-from tests.causal_lm.data.oracle import TEMPLATES
-from tests.causal_lm.data.support import CHAT_CASES, read_jsonl, write_jsonl
+from tests.data.oracle import TEMPLATES
+from tests.data.support import CHAT_CASES, read_jsonl, write_jsonl
 from tests.recipes.support import assert_same_run
 
 MESSAGES = CHAT_CASES / "messages.jsonl"

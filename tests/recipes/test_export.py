@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from accel_ext.causal_lm import run
-from tests.causal_lm.data.support import CHATML, exchange, make_tokenizer, write_jsonl
+from accel_ext import finetune as run
+from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.support import TEXT, blocks_of, mean_loss, save_model
 
 TEXT_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -165,7 +165,7 @@ def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path
 @pytest.mark.parametrize("moment", ["begin", "choose_output"])
 def test_a_second_run_on_one_folder_is_refused(moment, recipe, monkeypatch):
     """It starts while the first one trains; or the first starts and ends while it loads its model."""
-    owner = run.output.Output if moment == "begin" else run
+    owner = run.output.Output if moment == "begin" else run.job
     call, others = getattr(owner, moment), []
 
     def with_another_run(*args):

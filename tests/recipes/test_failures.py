@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import BertConfig
 
-from accel_ext.causal_lm import run as parts
+from accel_ext import finetune as parts
 from recipes import clm
-from tests.causal_lm.data.support import ODD_FILES
+from tests.data.support import ODD_FILES
 
 
 def files_in(folder):
@@ -29,7 +29,7 @@ def files_in(folder):
     ],
 )
 def test_a_mistake_is_one_line_before_any_weights_load(options, words, recipe, monkeypatch):
-    monkeypatch.setattr(parts, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(parts.models, "load_model", lambda *_: pytest.fail("the weights were loaded"))
     run = recipe(fails=True, **options)
     assert words in run.error and not run.folder.exists()
 

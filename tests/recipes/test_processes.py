@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.causal_lm.data.support import CLEAN_TEXT, make_tokenizer
+from tests.data.support import CLEAN_TEXT, make_tokenizer
 from tests.distributed.launching import finish, free_port
 from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from accel_ext.causal_lm import run as parts
-from tests.causal_lm.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
+from accel_ext import finetune as parts
+from tests.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
 from tests.recipes.support import assert_same_run
 
 

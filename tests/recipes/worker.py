@@ -12,7 +12,7 @@ from accelerate import FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
-from accel_ext.causal_lm import run as parts
+from accel_ext import finetune as parts
 from recipes import clm
 from tests.support import reset_accelerate
 

@@ -1,0 +1,49 @@
+"""Expected errors end the recipe with one line, not a traceback."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from .. import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
+from ..data import DataError
+from .errors import RecipeError, brief
+from .options import Options
+from .output import held_folders
+from .summary import memory_plan
+
+# The last two are a full disk, or a folder that cannot be written to.
+_EXPECTED = (
+    *(RecipeError, DataError, PrecisionError, CaptureError, DivergenceError, CheckpointError),
+    *(OSError, SafetensorError),
+)
+
+
+def exit_status(run: Callable[[], int]) -> int:
+    try:
+        with held_folders:
+            return run()
+    except _EXPECTED as error:
+        print(f"error: {brief(error)}", file=sys.stderr, flush=True)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr, flush=True)
+        return 128 + signal.SIGINT
+
+
+@contextmanager
+def memory_advice(accelerator: Accelerator, options: Options, config: Any) -> Iterator[None]:
+    """Follow an out-of-memory error with the options that would fit."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        advice = "Try --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
+        with suppress(RecipeError):
+            advice = memory_plan(options, config, accelerator.mixed_precision, accelerator.device).advice()
+        raise RecipeError(f"out of memory on {accelerator.device}. {advice}") from error

@@ -1,0 +1,79 @@
+"""The data that the options name."""
+
+from pathlib import Path
+from typing import Any
+
+from .. import Accelerator
+from ..causal_lm import supports_packing
+from ..data import Encoder, Files, Loader, PythonDocs, Source, Splits, open_dataset
+from .errors import RecipeError
+from .models import choose_block_size, vocabulary_size
+from .options import Options
+
+
+def open_sources(options: Options) -> tuple[Source, Source | None]:
+    """Return the training source, and the validation source if there is one."""
+    columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
+
+    def files(names: tuple[str, ...]) -> Files:
+        keep = not options.no_keep_linebreaks
+        return Files(
+            names, text_column=options.text_column, encoding=options.encoding, keep_linebreaks=keep, columns=columns
+        )
+
+    validation = files(options.validation_file) if options.validation_file else None
+    if options.dataset_name:
+        train, its_validation = open_dataset(
+            options.dataset_name,
+            options.dataset_config_name,
+            text_column=options.text_column,
+            streaming=options.streaming,
+            columns=columns,
+        )
+        return train, validation or its_validation
+    return files(options.train_file) if options.train_file else PythonDocs(), validation
+
+
+def load_data(
+    options: Options, sources: tuple[Source, Source | None], config: Any, tokenizer: Any, started: float
+) -> Splits:
+    """Tokenise the sources. `started` is a time before any process began on this."""
+    encoder = Encoder(
+        tokenizer,
+        choose_block_size(options, config),
+        vocab_size=vocabulary_size(options, config, tokenizer),
+        parse_special_tokens=options.parse_special_tokens,
+        eos_token=options.eos_token,
+        template_name=options.chat_template,
+    )
+    return Splits(
+        *sources,
+        encoder,
+        held_out_percent=options.validation_split_percentage,
+        max_held_out_rows=options.max_eval_samples,
+        pack=options.packing != "off",
+        streaming=options.streaming,
+        cache_dir=Path(options.cache_dir).expanduser() if options.cache_dir else None,
+        not_before=started if options.overwrite_cache else 0.0,
+    )
+
+
+def keep_examples_apart(options: Options, data: Splits, model: Any) -> None:
+    """Undo the packing if this model would leak between examples. Finding that out takes its real weights."""
+    if data.packed and not supports_packing(model, data.block_size):
+        if options.packing == "on":
+            raise RecipeError("this model would let packed examples see each other; pass --packing off")
+        data.lay_out(pack=False)
+
+
+def count_updates(options: Options, loader: Loader) -> int:
+    return options.max_train_steps or options.num_train_epochs * loader.updates_per_epoch
+
+
+def make_loaders(options: Options, data: Splits, accelerator: Accelerator) -> tuple[Loader, Loader]:
+    """Return this process's loaders for training and for evaluation."""
+    place = (options.seed, accelerator.process_index, accelerator.num_processes, accelerator.device)
+    return (
+        Loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),
+        Loader(data, options.per_device_eval_batch_size, 1, *place),
+    )

@@ -1,0 +1,85 @@
+"""A fine-tuning job: what the options name, checked and loaded."""
+
+import contextlib
+import time
+from typing import Any
+
+import torch
+from accelerate.utils import set_seed
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..causal_lm import enable_activation_checkpointing
+from . import failures, inputs, models, optimizing, summary
+from .adapting import adapt
+from .cautions import cautions
+from .defaults import step_modes
+from .launch import make_accelerator
+from .options import Options
+from .output import choose_output
+
+
+class Job:
+    """The accelerator, the output folder, the tokenizer and the data of one run.
+
+    Making one checks all that can be checked without weights, so that a mistake shows at once.
+    """
+
+    def __init__(self, options: Options) -> None:
+        started = time.time()
+        self.options, self.accelerator = options, make_accelerator(options)
+        self.output = choose_output(options, self.accelerator)
+        sources = inputs.open_sources(options)
+        self.config = models.load_config(options)
+        models.choose_block_size(options, self.config)
+        self.tokenizer = models.load_tokenizer(options)
+        with torch.device("meta"):
+            self.skeleton = adapt(models.build_model(options, self.config), options)
+        self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started)
+        self.loader, self.held_out = inputs.make_loaders(options, self.data, self.accelerator)
+        self.notes: list[str] = []
+
+    @property
+    def updates(self) -> int:
+        """The length of the run."""
+        return inputs.count_updates(self.options, self.loader)
+
+    @property
+    def step_options(self) -> dict[str, Any]:
+        """The keywords of `make_step` that the options set."""
+        return {"max_grad_norm": self.options.max_grad_norm or None, **step_modes(self.options)}
+
+    def _notes_on(self, model: nn.Module) -> list[str]:
+        return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]
+
+    def dry_run(self) -> int:
+        """Print the data, one example and the memory plan. Returns the exit status."""
+        say, accelerator = self.accelerator.print, self.accelerator
+        say(summary.describe_data(self.data, self.loader, self.updates), *self._notes_on(self.skeleton), sep="\n")
+        say(summary.describe_example(self.data, self.tokenizer, self.options.seed))
+        say(summary.memory_plan(self.options, self.config, accelerator.mixed_precision, accelerator.device))
+        return 0
+
+    def memory_advice(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this, running out of memory is an error that names the options that would fit."""
+        return failures.memory_advice(self.accelerator, self.options, self.config)
+
+    def load_model(self) -> nn.Module:
+        """The model with its weights, with LoRA or frozen parts as the options ask."""
+        options = self.options
+        set_seed(options.seed)
+        dtype = torch.float32 if self.accelerator.mixed_precision == "no" else "auto"
+        model = adapt(models.load_model(options, self.config, self.tokenizer, dtype), options)
+        self.notes = self._notes_on(model)
+        if options.gradient_checkpointing:
+            enable_activation_checkpointing(model)
+        return model
+
+    def make_optimizer(self, model: nn.Module) -> torch.optim.AdamW:
+        """AdamW over the trainable weights."""
+        return optimizing.make_optimizer(model, self.options)
+
+    def make_scheduler(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> LambdaLR:
+        """The schedule, for a prepared model and optimizer. Its length depends on whether the model can be packed."""
+        inputs.keep_examples_apart(self.options, self.data, model)
+        return optimizing.make_scheduler(getattr(optimizer, "optimizer", optimizer), self.options, self.updates)

@@ -1,0 +1,49 @@
+"""Checkpoints that also see or hear, tuned on text alone."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+
+from .. import _compat
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def whole_class(config: Any, loaded: nn.Module) -> Any:
+    """The checkpoint's own class, if `AutoModelForCausalLM` gave only the language model inside it, as for Qwen3.5."""
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    is_partial = config.get_text_config() is not config and type(loaded.config) is not type(config)
+    return kind if is_partial else None
+
+
+def towers(model: Any) -> list[str]:
+    """The names of the largest modules that text never reaches: encoders of images or sound, and their projections."""
+    if model.config.get_text_config() is model.config:
+        return []
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+
+    def unused_in(module: nn.Module, prefix: str) -> list[str]:
+        if used.isdisjoint(module.parameters()):
+            return [prefix] if next(module.parameters(), None) is not None else []
+        children = module.named_children()
+        return [name for part, child in children for name in unused_in(child, f"{prefix}.{part}".lstrip("."))]
+
+    return unused_in(model, "")
+
+
+def names_in_whole(text: Any, whole: Any) -> dict[str, str]:
+    """For the decoder and the head of the language model alone: what each is called in the whole model."""
+    here, there = ({module: name for name, module in model.named_modules()} for model in (text, whole))
+    return {
+        here[getattr(text, part)()]: there[getattr(whole, part)()] for part in ("get_decoder", "get_output_embeddings")
+    }
+
+
+def copy_processor(source: str, folder: Path) -> None:
+    """Loading it would need the image and audio libraries, so its files are copied."""
+    for name in _PROCESSOR_FILES:
+        if path := _compat.file_if_present(source, name):
+            shutil.copyfile(path, folder / name)

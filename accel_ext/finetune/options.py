@@ -1,0 +1,125 @@
+"""Every option of the recipe. Flags, YAML keys and `--help` are all made from this one class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .values import column, encoding, integer, interval, number, one_of, size, truth
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+# With no data given, the recipe shows itself off in a few minutes on a laptop.
+DEMO = {
+    "block_size": 128,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 4,
+    "learning_rate": 1e-4,
+    "max_train_steps": 20,
+    "max_eval_samples": 16,
+}
+
+# Flags of run_clm_no_trainer.py that have no counterpart here, and what to do instead.
+REFUSED = {
+    "use_slow_tokenizer": "leave it out: transformers 5 has one tokenizer for each model",
+    "preprocessing_num_workers": "leave it out: the tokenizer runs threads of its own (RAYON_NUM_THREADS limits them)",
+    "push_to_hub": "run `hf upload REPO OUTPUT_DIR --exclude 'step_*'` after training",
+    "hub_model_id": "run `hf upload REPO OUTPUT_DIR --exclude 'step_*'` after training",
+    "hub_token": "run `hf auth login`, or set HF_TOKEN",
+}
+
+_BATCH_SIZE = integer(1, 65_536)
+_SWITCH = one_of("auto", "on", "off")
+_SCHEDULES = one_of("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
+
+
+def _option(default: Any, convert: Callable[[str], Any], text: str, *, fixed: bool = False) -> Any:
+    """`fixed` options shape the data order, the model or the optimizer, so a resumed run must keep them."""
+    return field(default=default, metadata={"convert": convert, "help": text, "fixed": fixed})
+
+
+@dataclass(frozen=True)
+class Options:
+    """The recipe's settings. `parse_options` makes them from the command line and a YAML file."""
+
+    # Model
+    model_name_or_path: str | None = _option(None, str, f"Hub name or folder (default: {DEFAULT_MODEL})", fixed=True)
+    config_name: str | None = _option(None, str, "another config; with no model, train it from scratch")
+    model_type: str | None = _option(None, str, "train this architecture's default config from scratch")
+    tokenizer_name: str | None = _option(None, str, "another tokenizer than the model's")
+    chat_template: str | None = _option(None, str, "a Jinja file to use as the chat template")
+    eos_token: str | None = _option(None, str, "the token that ends a reply (default: inferred from the template)")
+    trust_remote_code: bool = _option(False, truth, "run code from the model's repository")
+    low_cpu_mem_usage: bool = _option(False, truth, "accepted; weights are always loaded this way")
+
+    # Data
+    train_file: tuple[str, ...] = _option((), str, "files, globs or folders to train on")
+    validation_file: tuple[str, ...] = _option((), str, "files, globs or folders to evaluate on")
+    dataset_name: str | None = _option(None, str, "a data set on the Hub, or its folder")
+    dataset_config_name: str | None = _option(None, str, "that data set's configuration")
+    validation_split_percentage: float = _option(
+        5.0, number(below=100, zero=False), "share held out when there is no validation data", fixed=True
+    )
+    max_eval_samples: int | None = _option(None, integer(1), "evaluate on at most this many rows", fixed=True)
+    text_column: str | None = _option(None, str, "the column that holds the text or the messages")
+    columns: tuple[str, ...] = _option((), column, "the data's own names for columns, such as prompt=question")
+    encoding: str = _option("utf-8", encoding, "the encoding of local files")
+    no_keep_linebreaks: bool = _option(False, truth, "remove the line breaks of text files")
+    parse_special_tokens: bool = _option(False, truth, "read text such as <|endoftext|> as that special token")
+    block_size: int | None = _option(None, integer(2, 2**24), "tokens per row (default: 1024, or the model's context)")
+    packing: str = _option("auto", _SWITCH, "put several chat examples in a row")
+    streaming: bool = _option(False, truth, "tokenise while training, with no cache", fixed=True)
+    cache_dir: str | None = _option(None, str, "where tokens are kept (default: in the datasets cache)")
+    overwrite_cache: bool = _option(False, truth, "tokenise again")
+
+    # Training
+    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "rows per micro-batch", fixed=True)
+    per_device_eval_batch_size: int = _option(8, _BATCH_SIZE, "rows per evaluation batch")
+    gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update", fixed=True)
+    learning_rate: float = _option(5e-5, number(), "AdamW's peak rate", fixed=True)
+    weight_decay: float = _option(0.0, number(), "for all weights but norms and biases", fixed=True)
+    max_grad_norm: float = _option(1.0, number(), "clip gradients to this norm; 0 turns clipping off", fixed=True)
+    lr_scheduler_type: str = _option("linear", _SCHEDULES, "the schedule", fixed=True)
+    num_warmup_steps: int = _option(0, integer(0), "updates of warm-up", fixed=True)
+    num_train_epochs: int = _option(3, integer(1), "passes over the data")
+    max_train_steps: int | None = _option(None, integer(1), "updates in all; overrides the epochs")
+    seed: int = _option(42, integer(0), "for the data order, new weights and dropout", fixed=True)
+
+    # LoRA and freezing
+    lora_rank: int = _option(0, integer(0), "train LoRA adapters of this rank", fixed=True)
+    lora_alpha: float | None = _option(None, number(zero=False), "their scale (default: twice the rank)", fixed=True)
+    lora_dropout: float = _option(0.0, number(below=1), "dropout on their input", fixed=True)
+    lora_target_modules: tuple[str, ...] = _option((), str, "layers to adapt (default: all linear)", fixed=True)
+    lora_modules_to_save: tuple[str, ...] = _option((), str, "modules to train in full beside them", fixed=True)
+    merge_lora: bool = _option(False, truth, "export a merged model instead of the adapter")
+    freeze: tuple[str, ...] = _option((), str, "module or parameter names to freeze; * is a wildcard", fixed=True)
+
+    # Precision, memory and speed
+    mixed_precision: str | None = _option(
+        None, one_of("no", "fp16", "bf16"), "default: the launch profile's, or else the best for the device"
+    )
+    master_weights: str = _option("auto", one_of("auto", "fp32", "compact"), "layout of the fp32 master weights")
+    gradient_checkpointing: bool = _option(False, truth, "recompute activations to save memory")
+    compile: str = _option("auto", _SWITCH, "compile the step; auto follows the launch profile")
+    capture: str = _option("auto", _SWITCH, "capture the step as a graph; auto follows the launch profile")
+    dry_run: bool = _option(False, truth, "show the data, one example and the memory plan; load no weights")
+    gpu_memory: int | None = _option(None, size, "make the memory plan for a card of this size, such as 24GiB")
+
+    # Evaluation
+    eval_steps: int | str = _option("epoch", interval, "evaluate every N updates, or each epoch")
+    eval_precision: str = _option("auto", one_of("auto", "fp32"), "auto evaluates as it trains")
+    early_stopping_patience: int | None = _option(
+        None, integer(1), "stop after this many evaluations with no gain, and export the best model"
+    )
+    keep_best: bool = _option(False, truth, "export the model with the lowest held-out loss", fixed=True)
+    sample_prompt: str | None = _option(None, str, "prompt of the sample (default: from the held-out data)")
+    sample_tokens: int = _option(32, integer(0), "length of the sample; 0 turns it off")
+
+    # Output
+    output_dir: str | None = _option(None, str, "where the run is written (default: runs/clm-DATE-TIME)")
+    overwrite_output_dir: bool = _option(False, truth, "replace the run that is there")
+    save_dtype: str = _option("fp32", one_of("fp32", "bf16", "fp16"), "dtype of the exported weights")
+    checkpointing_steps: int | str | None = _option(None, interval, "save step_N every N updates, or each epoch")
+    save_total_limit: int | None = _option(None, integer(1), "keep only this many checkpoints")
+    resume_from_checkpoint: str | None = _option(None, str, "a step_N folder, or latest")
+    report_to: tuple[str, ...] = _option((), str, "Accelerate's trackers, such as tensorboard, or all")
+    with_tracking: bool = _option(False, truth, "the same as --report_to all, unless that names some")

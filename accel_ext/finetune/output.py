@@ -1,0 +1,155 @@
+"""The folder that a run is written to, and its checkpoints."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelerate.utils import broadcast_object_list
+from filelock import FileLock, Timeout
+
+from .. import Accelerator
+from ..checkpoint import latest_checkpoint, prune_checkpoints
+from ..checkpoint.folders import process_count
+from ..distributed import all_or_none
+from .errors import RecipeError, brief
+from .options import Options
+
+RESULTS = "all_results.json"  # Written last: it marks a finished run.
+METRICS = "metrics.jsonl"
+PLOT = "loss.png"
+_LOCK = ".run.lock"
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+)
+
+held_folders = contextlib.ExitStack()  # The locks of this process's runs. `exit_status` releases them.
+
+
+@dataclass
+class Output:
+    """A run's folder, and the checkpoint that the run starts from, if any."""
+
+    accelerator: Accelerator
+    options: Options
+    folder: Path
+    resume_from: Path | None
+
+    def begin(self) -> None:
+        """Make the folder ready. Call it only when everything has loaded, so that a mistake costs no earlier run."""
+        all_or_none(
+            self._take_folder if self.accelerator.is_main_process else lambda: None, (RecipeError,), RecipeError
+        )
+
+    def _take_folder(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        held_folders.enter_context(_locked(self.folder))
+        _refuse_earlier_run(self.options, self.folder, self.resume_from)  # one may have ended while this one loaded
+        (self.folder / RESULTS).unlink(missing_ok=True)
+        if not _is_in(self.resume_from, self.folder):
+            for earlier in (*_checkpoints(self.folder), self.folder / "logs" / "clm"):
+                shutil.rmtree(earlier, ignore_errors=True)
+
+    def save_checkpoint(self, step: int) -> Path:
+        path = self.folder / f"step_{step}"
+        self.accelerator.save_state(str(path))
+        if self.options.save_total_limit and self.accelerator.is_main_process:
+            prune_checkpoints(self.folder, self.options.save_total_limit, newest=path)
+        return path
+
+
+def choose_output(options: Options, accelerator: Accelerator) -> Output:
+    """Settle where the run goes and where it starts. This writes nothing."""
+    choice: list[tuple[Path, Path | None] | RecipeError | None] = [None]
+    if accelerator.is_main_process:
+        try:
+            choice = [_choose(options, accelerator.num_processes)]
+        except RecipeError as error:
+            choice = [error]
+        except (OSError, ValueError) as error:
+            choice = [
+                RecipeError(f"cannot use the run's folder ({brief(error)}); check --output_dir and its checkpoints")
+            ]
+    chosen = broadcast_object_list(choice)[0]
+    if isinstance(chosen, RecipeError):
+        raise chosen
+    return Output(accelerator, options, *chosen)
+
+
+def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
+    wish = options.resume_from_checkpoint
+    folder = Path(options.output_dir).expanduser() if options.output_dir else None
+    checkpoint = _find_checkpoint(wish, folder) if wish else None
+    if checkpoint and (saved_by := process_count(checkpoint)) not in (None, processes):
+        raise RecipeError(
+            f"{checkpoint}: the number of processes was {saved_by}, is {processes}; launch {saved_by}, "
+            "since each has its own random state and share of the data"
+        )
+    folder = folder or (checkpoint.parent if checkpoint else Path("runs") / time.strftime("clm-%Y%m%d-%H%M%S"))
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")
+    if str(folder.resolve()) == options.model_name_or_path:
+        raise RecipeError(f"{folder}: holds the model to be trained; pass another --output_dir")
+    if (folder / _LOCK).exists() and not options.dry_run:
+        with _locked(folder):  # to be refused now, and not only after the model has loaded
+            pass
+    _refuse_earlier_run(options, folder, checkpoint)
+    return folder, checkpoint
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, however that happens."""
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RecipeError(f"{folder}: another run is writing here; wait for it, or pass another --output_dir") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _refuse_earlier_run(options: Options, folder: Path, checkpoint: Path | None) -> None:
+    if not (_is_in(checkpoint, folder) or options.overwrite_output_dir or options.dry_run):
+        if (folder / RESULTS).exists() or any(any(folder.glob(name)) for name in MODEL_FILES):
+            raise RecipeError(f"{folder}: holds a finished run; pass another --output_dir, or --overwrite_output_dir")
+        if _checkpoints(folder):
+            raise RecipeError(
+                f"{folder}: holds checkpoints; pass --resume_from_checkpoint latest, or --overwrite_output_dir"
+            )
+
+
+def _is_in(checkpoint: Path | None, folder: Path) -> bool:
+    return checkpoint is not None and checkpoint.absolute().parent.resolve() == folder.resolve()
+
+
+def _find_checkpoint(wish: str, folder: Path | None) -> Path | None:
+    """With `latest` and no checkpoint yet, the run starts afresh: a requeued job can always use the same command."""
+    if wish == "latest" and folder is not None:
+        if not _checkpoints(folder):
+            return None
+        if (checkpoint := latest_checkpoint(folder)) is None:
+            raise RecipeError(f"{folder}: none of its checkpoints is whole; start again with --overwrite_output_dir")
+        return checkpoint
+    for path in (Path(wish).expanduser(), *([folder / wish] if folder else [])):
+        if path.is_dir():
+            return _find_checkpoint("latest", path) or path
+    raise RecipeError(f"{wish}: no such checkpoint; pass a step_N folder, or latest")
+
+
+def _checkpoints(folder: Path) -> dict[Path, int]:
+    matches = ((path, re.fullmatch(r"step_(\d+)", path.name)) for path in folder.glob("step_*"))
+    return {path: int(match[1]) for path, match in matches if match and path.is_dir()}

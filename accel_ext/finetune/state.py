@@ -1,0 +1,115 @@
+"""What the recipe keeps in a checkpoint, beside what `save_state` holds."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.state import AcceleratorState, is_initialized
+
+from ..data import Loader, Position, Splits
+from .errors import RecipeError
+from .inputs import count_updates
+from .options import Options
+from .released import RULES, continues_released_run
+
+_DATA, _PRECISION, _LABELS = "the tokenised data", "the mixed precision", "the version of the labels"
+_NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION, _LABELS)  # Checkpoints of version 0.1.0 lack these.
+
+
+class Settings(dict[str, str]):
+    """What a resumed run must share with the run that saved the checkpoint: JSON values, by the name users know."""
+
+    def __init__(self, options: Options, data: Splits) -> None:
+        fixed = [item for item in fields(options) if item.metadata["fixed"]]
+        values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
+        values |= {"--block_size": data.block_size, "--packing": data.packed, _DATA: data.digest, _LABELS: 2}
+        # The launch profile and the device can choose it too, so the flag alone does not say.
+        values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
+        values |= {} if continues_released_run(options) else {RULES: 2}
+        super().__init__({name: json.dumps(value) for name, value in values.items()})
+        self._options, self._data = options, data
+        # A checkpoint from before an option existed was made with its default.
+        self._defaults = {f"--{item.name}": json.dumps(item.default) for item in fixed}
+
+    def assumed(self, saved: dict[str, str]) -> dict[str, str]:
+        """A checkpoint's settings, with those filled in that its version did not record."""
+        return self._defaults | {name: self[name] for name in _NOT_ALWAYS_RECORDED} | saved
+
+    def has_new_labels(self, saved: dict[str, str]) -> bool:
+        """Whether the checkpoint is of this very data, to which its version gave other labels."""
+        if _LABELS in saved or saved.get(_DATA) == self[_DATA]:
+            return False
+        return saved.get(_DATA) == json.dumps(self._data.released_digest())
+
+    def updates(self) -> int:
+        options = self._options
+        shares = (options.per_device_train_batch_size, options.gradient_accumulation_steps)
+        return count_updates(options, Loader(self._data, *shares, processes=PartialState().num_processes))
+
+
+def settings_of(options: Options, data: Splits) -> Settings:
+    """What a resumed run must share with the run that saved the checkpoint. Call this once the Accelerator exists."""
+    return Settings(options, data)
+
+
+@dataclass
+class RunState:
+    """How far a run has come, and what it has measured on the way."""
+
+    settings: dict[str, str]
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    evaluations: dict[int, float] = field(default_factory=dict)  # Held-out loss by step; 0 is before training.
+    samples: dict[int, str] = field(default_factory=dict)
+    # Only the main process fills these two. Being in the checkpoint, they always match its step.
+    lines: list[str] = field(default_factory=list)  # Of metrics.jsonl.
+    best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def best_step(self) -> int:
+        """The first step with the lowest held-out loss, once training has begun."""
+        trained = {step: loss for step, loss in self.evaluations.items() if step and math.isfinite(loss)}
+        return min(trained, key=trained.__getitem__, default=0)
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and sum(step > self.best_step for step in self.evaluations) >= patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"settings": dict(self.settings), "position": [self.position.epoch, self.position.rows]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a checkpoint's state. Refuse one of another run, and print how this run differs from its own."""
+        settings, saved, relabelled = self.settings, state["settings"], False
+        if isinstance(settings, Settings):
+            relabelled = settings.has_new_labels(saved)
+            saved = settings.assumed(saved) | ({_DATA: settings[_DATA]} if relabelled else {})
+        changes = [
+            f"{name} was {saved.get(name)}, is {now}" for name, now in settings.items() if saved.get(name) != now
+        ]
+        if changes:
+            raise RecipeError(
+                f"the checkpoint is of another run: {'; '.join(changes)}; put that back, or start a new run"
+            )
+        vars(self).update(state | {"settings": settings, "position": Position(*state["position"])})
+        if relabelled:
+            # Losses on the old labels must not choose the best model, or end the run early.
+            self.evaluations, self.best_weights = {0: self.evaluations[0]}, {}
+            _tell(
+                "the labels have changed: an earlier version saved this checkpoint, and labelled the same data "
+                f"differently. Its {self.step} updates used the old labels, and the rest use the corrected ones, so "
+                "some rows of this epoch may be repeated or passed over. The loss before training is on the old "
+                "labels, and the best model is chosen from here on. To train on the corrected labels alone, "
+                "start a new run"
+            )
+        if isinstance(settings, Settings) and self.step > (updates := settings.updates()):
+            _tell(
+                f"the checkpoint is already past the end of this run, after update {self.step} of {updates}, so "
+                "nothing more is trained; raise --max_train_steps or --num_train_epochs, or resume from an earlier one"
+            )
+
+
+def _tell(note: str) -> None:
+    PartialState().print(f"{'note':<10} {note}")

@@ -1,0 +1,85 @@
+"""The token cache, and what `Splits` knows of the examples in it."""
+
+import random
+
+import pytest
+
+from accel_ext.data import Encoder, Files, Splits, cache, streaming, tokenizing
+from tests.data.oracle import ids, tokenizer_for
+from tests.data.support import CHAT_CASES, ODD_FILES, chats, exchange, write_jsonl
+
+
+def everything_in(data):
+    rows = [*data.epoch(0, 0), *data.held_out()]
+    return [[example.tolist() for example in row] for row in rows], data.tally, data.digest
+
+
+@pytest.mark.parametrize("damage", ["zeros", "one bit", "one digit", "gone"])
+def test_damage_to_any_file_is_noticed_and_repaired(damage, split, tmp_path):
+    path, rng = write_jsonl(tmp_path / "a.jsonl", chats(30)), random.Random(0)
+    expected = everything_in(split(path))
+    files = sorted((tmp_path / "cache").glob("*/*"))
+    assert len(files) == 5
+    for file in files:
+        content = bytearray(before := file.read_bytes())
+        if damage == "zeros":
+            content = bytearray(len(content))
+        elif damage == "one bit":
+            content[rng.randrange(len(content))] ^= 1
+        else:
+            content = content.replace(b'"documents": 30', b'"documents": 31')
+        file.unlink() if damage == "gone" else file.write_bytes(content)
+        data = split(path)
+        assert data.read[0][1].from_cache == (damage != "gone" and content == before), file.name
+        assert everything_in(data) == expected
+
+
+def test_an_entry_of_an_older_format_is_not_used(split, tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", chats(4))
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_FORMAT", 1)
+        split(path)
+    assert [split(path).read[0][1].from_cache for _ in range(2)] == [False, True]
+
+
+def test_the_new_options_make_new_entries(tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "other": "c"}] * 2)
+    digests = {
+        Splits(
+            Files([str(path)], columns=names), None, Encoder(tokenizer, 64, eos_token=eos), cache_dir=tmp_path
+        ).digest
+        for names, eos in [({}, None), ({"completion": "other"}, None), ({}, "<|eos|>")]
+    }
+    assert len(digests) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_examples_of_one_conversation_are_held_out_together(stream, tmp_path):
+    tokenizer = tokenizer_for("qwen3")
+    path = write_jsonl(tmp_path / "a.jsonl", [exchange(f"Topic {number}", *"abcde") for number in range(10)])
+    for _ in range(2):
+        options = {"held_out_percent": 22, "pack": False, "streaming": stream, "cache_dir": tmp_path / "cache"}
+        data = Splits(Files([str(path)]), None, Encoder(tokenizer, 256), **options)
+        topics = [tokenizer.decode(ids(example)).partition("Topic ")[2][0] for (example,) in data.held_out()]
+        assert topics == list("000111") and len(data.train) == 24
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_label_ids_are_those_of_the_training_rows_read_so_far(stream, split, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "WINDOW_TOKENS", 30)
+    rows = [{"input_ids": [1, 2, 100 + number], "labels": [-100, -100, 100 + number]} for number in range(40)]
+    data = split(write_jsonl(tmp_path / "a.jsonl", rows), block_size=8, held_out_percent=1, streaming=stream)
+    assert data.label_ids() == set(range(101, 110 if stream else 140))
+    list(data.epoch(0, 0))
+    assert data.label_ids() == set(range(101, 140))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_data_whose_labels_were_right_keeps_its_released_digest(stream, split, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "WINDOW_TOKENS", 500)
+    monkeypatch.setattr(tokenizing, "_BATCH_CHARS", 400)
+    chat = write_jsonl(tmp_path / "a.jsonl", [*chats(30), {"prompt": "a <|end|>", "completion": "b"}])
+    for paths in ([ODD_FILES / "clean.txt"], [ODD_FILES / "comma.csv", ODD_FILES / "clean.jsonl"], [chat]):
+        data = split(*paths, streaming=stream)
+        assert data.released_digest() == data.digest
+    assert split(CHAT_CASES / "alpaca.json", streaming=stream).released_digest() is None
