@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from .errors import DataError
 
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_NUMBER_OR_DATE = re.compile(r"\+?[\d\s.,:/%-]*")
 
 
 def fold(name: str) -> str:
@@ -30,8 +32,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def holds_text(value: Any) -> bool:
-    """Whether there is a letter in it. A table's cell that holds a number is a string too, but not text."""
-    return any(isinstance(leaf, str) and any(map(str.isalpha, leaf)) for leaf in leaves(value))
+    """A table's cell that holds a number or a date is a string too, but not text."""
+    return any(isinstance(leaf, str) and not _NUMBER_OR_DATE.fullmatch(leaf) for leaf in leaves(value))
 
 
 def as_text(value: Any, place: str, name: str) -> str:

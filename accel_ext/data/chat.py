@@ -162,11 +162,12 @@ class ChatEncoder:
         return [header.strip() for header in headers if self._special.search(header)]
 
     def _disguised(self, message: Message, disguise: Disguise) -> Message:
-        parts = disguise.hide(message.parts)
         inline = inline_reasoning(message.content) if message.role == "assistant" else None
         if inline and inline.opening and inline.closing[2:] in self._template.source:
             # These tags are the template's own way to hold reasoning, whether or not they are special tokens.
             parts = [inline.opening + disguise.hide(inline.thought) + inline.closing + disguise.hide(inline.answer)]
+        else:
+            parts = disguise.hide(message.parts)
         reasoning, calls, extra = disguise.hide([message.reasoning, message.calls, message.extra])
         return Message(message.role, parts, reasoning, calls, extra, message.trained)
 

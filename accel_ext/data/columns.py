@@ -22,7 +22,8 @@ LAYOUTS: tuple[Layout, ...] = (
     ("instruction", "chosen"),
     ("chosen",),
 )
-_OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", "label", "weight", "train")
+ROW_MARKS = ("label", "weight", "train", "kto_tag")  # Columns that can say not to train on a row.
+_OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", *ROW_MARKS)
 _MESSAGE_KEYS = ("role", "content")
 NAMES = tuple(dict.fromkeys([*(name for layout in LAYOUTS for name in layout), *_OPTIONAL, *_MESSAGE_KEYS]))
 

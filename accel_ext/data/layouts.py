@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, holds_text, is_blank
-from .columns import Cells, Layout
-from .documents import Conversation, Document, Text, Tokens
+from .columns import ROW_MARKS, Cells, Layout
+from .documents import Conversation, Document, Text
 from .errors import DataError
 from .messages import Message
 from .tally import Notes, Tally
@@ -46,11 +46,8 @@ def to_document(cells: Cells, tally: Tally) -> Document | None:
         document = read_tokens(cells)
     else:
         document = _conversation(cells, layout)
-    tokenised = isinstance(document, Tokens)
-    unused = [
-        name for name, value in cells.unused().items() if holds_text(value) or (tokenised and type(value) is list)
-    ]
-    if unused:
+    # A list of numbers may be a mask that says what to train on.
+    if unused := [name for name, cell in cells.unused().items() if holds_text(cell) or (type(cell) is list and cell)]:
         tally.note("unused_columns", place, *map(repr, unused))
     return document
 
@@ -61,14 +58,14 @@ def _holds_messages(cells: Cells) -> bool:
 
 def _marked_bad(cells: Cells, is_text: bool) -> str | None:
     """The column that says not to train on this row."""
-    for name in ("label", "train", "weight"):
+    for name in ROW_MARKS:
         value = cells.peek(name)
         # Beside plain text, a label of 0 is a class, as in data for sentiment.
-        if is_text and fold(str(value)) not in ("true", "false"):
+        if is_text and name == "label" and fold(str(value)) not in ("true", "false"):
             continue
-        if (weight := as_weight(value)) in (0, 1):
+        if (weight := as_weight(value)) is not None and (weight <= 0 or weight == 1):
             cells.take(name)
-            if not weight:
+            if weight <= 0:
                 return cells.column(name)
     return None
 

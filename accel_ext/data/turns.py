@@ -14,7 +14,8 @@ _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai":
     ("function", "function_response", "observation", "ipython"), "tool"
 )
 _SHAREGPT_NAMES = dict.fromkeys(("bot", "chatgpt", "bing", "bard"), "assistant")
-_MARKS = ("weight", "train", "training", "loss")
+_MARKS = ("weight", "train", "training", "loss", "loss_mask", "masked")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SAYS_SOMETHING = {"content", "value", "tool_calls", "function_call", "function_calls", *REASONING_KEYS}
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_responses"}
 
@@ -73,11 +74,13 @@ class TurnReader:
         return self._keys.get(fold(key), fold(key) if known else key)
 
     def _is_trained(self, item: dict[str, Any]) -> bool:
-        for mark in _MARKS:
+        # Some data uses "label" for a rating in words, so only a truth or a number counts.
+        for mark in _MARKS if as_weight(item.get("label")) is None else (*_MARKS, "label"):
             if is_blank(item.get(mark)):
                 continue
             if (weight := as_weight(item[mark])) is None:
                 raise DataError(f"{self._place}: a message's {mark!r} is {item[mark]!r:.40}; write 0, 1, false or true")
+            weight = float(not weight) if mark == "masked" else weight
             if weight <= 0:
                 self._notes.add("masked_reply")
                 return False
@@ -91,6 +94,11 @@ class TurnReader:
         for part in content if isinstance(content, list) else [] if content is None else [content]:
             if isinstance(part, dict):
                 kind = part.get("type") or "text"
+                if message.trained and not self._is_trained(part):
+                    raise DataError(
+                        f"{self._place}: one part of a reply is marked as not to be trained on, but a reply is "
+                        "trained on whole; remove that part, or mark the whole message"
+                    )
                 if kind in ("thinking", "reasoning") and message.role == "assistant":
                     self._add_reasoning(part.get(kind) or part.get("text"), kind, message)
                     continue
@@ -120,9 +128,9 @@ class TurnReader:
         if not isinstance(function.get("name"), str) or not function["name"].strip():
             raise DataError(f'{self._place}: each tool call needs a "name", but one is {call!r:.80}')
         # Left under another key, the arguments would be written by no template.
-        key = next((key for key in ("arguments", "parameters", "args") if function.get(key) is not None), None)
+        key = next((key for key in _ARGUMENTS if function.get(key) is not None), None)
         if key or nested:
-            given = function.get(key or "arguments")
+            given = function[key] if key else next((call.pop(key) for key in _ARGUMENTS if key in call), None)
             arguments = {} if is_blank(given) else as_object(given, self._place, "arguments")
             function = {name: value for name, value in function.items() if name != key} | {"arguments": arguments}
             if any(leaf is None for leaf in leaves(arguments)):

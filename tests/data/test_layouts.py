@@ -253,3 +253,53 @@ def test_parts_are_joined_as_the_template_does_or_by_a_newline(read, encode, tok
         "m.content", "m.content if m.content is string else m.content | map(attribute='text') | join(' + ')"
     )
     assert encode(first) == encode(exchange("Be brief. + Name a grain.", "Barley."))
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"loss_mask": 0}, {"masked": True}], ids=str)
+def test_other_trainers_marks_on_a_reply_are_obeyed(mark, encode, tokenizer, tally):
+    opposite = {name: not value for name, value in mark.items()}
+    stored = encode({"messages": [QUESTION, WRONG | mark, QUESTION, ANSWER | opposite]})
+    assert trained(tokenizer, stored) == ["So.<|end|>"] and tally.counts == {"masked_reply": 1}
+
+
+def test_a_mark_on_one_part_of_a_reply_is_refused(encode):
+    parts = [{"type": "text", "text": "No idea.", "train": False}, {"type": "text", "text": "So."}]
+    with pytest.raises(DataError, match="line 1: one part of a reply is marked"):
+        encode({"messages": [QUESTION, ANSWER | {"content": parts}]})
+
+
+@pytest.mark.parametrize("mark", [{"kto_tag": False}, {"label": -1}, {"weight": -0.5}], ids=str)
+def test_other_marks_of_a_bad_conversation(mark, encode, tally):
+    good = exchange("Why?", "So.")
+    assert encode(good, exchange("Why?", "No idea.") | mark) == encode(good) and tally.counts == {"marked_bad": 1}
+
+
+@pytest.mark.parametrize("name", ["weight", "train"])
+def test_plain_text_is_left_out_by_a_zero_that_is_no_class(name, encode, as_documents, tally):
+    assert encode({"text": "Good.", name: 1}, {"text": "Bad.", name: 0}) == as_documents(["Good."])
+    assert tally.counts == {"marked_bad": 1}
+
+
+@pytest.mark.parametrize("row", [{"text": "So."}, exchange("Why?", "So.")], ids=["text", "chat"])
+def test_unused_masks_and_formulas_are_told_but_not_numbers_or_dates(row, encode, tally):
+    encode(row | {"labels": [-100, 7], "context": "2 + 2 = ?", "id": "17", "score": "-1.5", "day": "2024-01-02 10:30"})
+    assert tally.names["unused_columns"] == ["'labels'", "'context'"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"type": "function", "function": {"name": "tide", "input": {"port": "Brest"}}},
+        {"type": "function", "function": {"name": "tide"}, "arguments": {"port": "Brest"}},
+    ],
+)
+def test_arguments_in_an_unusual_place_are_not_lost(call, encode):
+    tokenizer = tokenizer_for("qwen2_5")
+    stored = encode({"messages": [QUESTION, {"role": "assistant", "tool_calls": [call]}]}, tokenizer=tokenizer)
+    assert '"arguments": {"port": "Brest"}' in trained(tokenizer, stored)[0]
+
+
+def test_a_templates_own_reasoning_tags_are_not_told_as_spelled_out(read, tally):
+    tokenizer = tokenizer_for("deepseek_r1_distill")
+    stored = read(CHAT_CASES / "think-inline.jsonl", tokenizer=tokenizer)
+    assert tokenizer.convert_tokens_to_ids("</think>") in stored and not tally.counts
