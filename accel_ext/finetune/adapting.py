@@ -13,11 +13,12 @@ from .released import continues_released_run
 
 
 def adapt(model: Any, options: Options) -> Any:
-    unused = [] if continues_released_run(options) else towers(model)
+    released = continues_released_run(options)
+    unused = [] if released else towers(model)
     for name in unused:
         model.get_submodule(name).requires_grad_(False)
     if options.lora_rank:
-        model = _with_lora(model, options, unused)
+        model = _with_lora(model, options, unused, released)
     parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied weight answers to both its names.
     for pattern in options.freeze:
         matched = [parameter for name, parameter in parameters.items() if _matches(name, pattern)]
@@ -43,10 +44,16 @@ def _expert_weights(model: nn.Module) -> list[str]:
 
 def frozen_experts(model: nn.Module) -> list[str]:
     """The weights of fused experts that neither train nor have an adapter."""
-    return [name for name in _expert_weights(model) if "base_layer" not in name and "modules_to_save" not in name]
+    modules: Any = model.modules()
+    adapted = {module.get_param() for module in modules if hasattr(module, "parameter_name")}
+    return [
+        name.replace(".base_layer", "")
+        for name in _expert_weights(model)
+        if model.get_parameter(name) not in adapted and not re.search("modules_to_save|original_module", name)
+    ]
 
 
-def _with_lora(model: Any, options: Options, unused: list[str]) -> Any:
+def _with_lora(model: Any, options: Options, unused: list[str], released: bool) -> Any:
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -61,7 +68,11 @@ def _with_lora(model: Any, options: Options, unused: list[str]) -> Any:
         and (weights := [weight for weight in _expert_weights(model) if _matches(weight, name)])
     }
     targets = [name for name in named if name not in experts]
-    wants_all = not named or ("all-linear" in options.lora_target_modules and not targets)
+    # Some routers, such as Llama 4's, are linear layers that return several tensors, which an adapter cannot wrap.
+    excluded = unused + [name for name in linear if "Router" in type(model.get_submodule(name)).__name__]
+    wants_all = not named or ("all-linear" in options.lora_target_modules and not (released and targets))
+    if wants_all and targets:  # peft knows "all-linear" only when it stands alone.
+        targets += [name for name in linear if model.get_submodule(name) is not model.get_output_embeddings()]
     # peft passes over a mistyped name as long as another one matches.
     for flag, names in (("--lora_target_modules", targets), ("--lora_modules_to_save", options.lora_modules_to_save)):
         for name in names:
@@ -75,9 +86,9 @@ def _with_lora(model: Any, options: Options, unused: list[str]) -> Any:
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
         lora_dropout=options.lora_dropout,
-        target_modules="all-linear" if wants_all else targets,
+        target_modules="all-linear" if wants_all and not targets else targets,
         target_parameters=sorted({".".join(w.split(".")[-2:]) for ws in experts.values() for w in ws}) or None,
-        exclude_modules=f"({'|'.join(map(re.escape, unused))})\\..*" if unused else None,
+        exclude_modules=f"({'|'.join(map(re.escape, excluded))})(\\..*)?" if excluded else None,
         modules_to_save=list(options.lora_modules_to_save) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )

@@ -9,6 +9,8 @@ from transformers import GenerationConfig
 
 from ..data import Splits
 from .adapting import frozen_experts
+from .models import load_config
+from .multimodal import whole_class
 from .options import Options
 from .stopping import as_list, trained_stops
 
@@ -57,7 +59,12 @@ def cautions(options: Options, data: Splits, model: Any, tokenizer: Any) -> Iter
             "an adapter is loaded with its base model's generation config, which does not stop at the end of a turn; "
             "give generate the GenerationConfig saved beside the adapter, or pass --merge_lora"
         )
-    if options.lora_rank and not options.lora_target_modules and (experts := frozen_experts(model)):
+    if options.lora_rank and not options.merge_lora and (kind := whole_class(load_config(options), model)):
+        yield (
+            f"load this adapter on {kind.__name__}, or with AutoPeftModelForCausalLM; on the language model alone, "
+            "which AutoModelForCausalLM gives, its weights have other names and may not be found"
+        )
+    if options.lora_rank and (experts := frozen_experts(model)):
         yield (
             f"{len(experts)} weights of fused experts get no adapter, the first being {experts[0]}; to adapt them too, "
             "pass --lora_target_modules all-linear experts"

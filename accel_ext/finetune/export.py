@@ -48,8 +48,19 @@ def _fresh_model(weights: Weights, options: Options, config: Any, tokenizer: Any
         return next((new + name.removeprefix(old) for old, new in moves if name.startswith(old)), name)
 
     # --freeze was written for the other names, and only the weights that trained are given.
-    whole = dataclasses.replace(options, freeze=(), resume_from_checkpoint=None)
-    return adapt(model, whole), {renamed(name): weight for name, weight in weights.items()}
+    model = adapt(model, dataclasses.replace(options, freeze=(), resume_from_checkpoint=None))
+    if options.lora_rank:  # With no task, peft records the class, and its Auto classes load the adapter on that.
+        model.active_peft_config.task_type = None
+    return model, {renamed(name): weight for name, weight in weights.items()}
+
+
+def _merged(model: Any) -> Any:
+    """An adapter on the head or on the embeddings changes only that one, so the two can no longer share a weight."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embeddings.weight is head.weight and any(hasattr(layer, "base_layer") for layer in (embeddings, head)):
+        getattr(head, "base_layer", head).weight = copy.deepcopy(head.weight)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def export(
@@ -72,7 +83,7 @@ def export(
     if unexpected := model.load_state_dict(weights, strict=False).unexpected_keys:
         raise RuntimeError(f"the trained weights {unexpected} have no place in the model")
     if options.merge_lora:
-        model = model.merge_and_unload()
+        model = _merged(model)
 
     saved = [weight for weight in model.parameters() if weight.requires_grad or not adapter_only]
     dtype = options.save_dtype

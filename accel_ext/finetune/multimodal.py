@@ -36,10 +36,13 @@ def towers(model: Any) -> list[str]:
 
 def names_in_whole(text: Any, whole: Any) -> dict[str, str]:
     """For the decoder and the head of the language model alone: what each is called in the whole model."""
-    here, there = ({module: name for name, module in model.named_modules()} for model in (text, whole))
-    return {
-        here[getattr(text, part)()]: there[getattr(whole, part)()] for part in ("get_decoder", "get_output_embeddings")
-    }
+
+    def decoder_and_head(model: Any) -> tuple[str, str]:
+        names = {module: name for name, module in model.named_modules()}
+        # For Llama 4 and Mllama, `get_decoder` gives the model itself.
+        return names[model.get_input_embeddings()].rpartition(".")[0], names[model.get_output_embeddings()]
+
+    return dict(zip(decoder_and_head(text), decoder_and_head(whole), strict=True))
 
 
 def copy_processor(source: str, folder: Path) -> None:

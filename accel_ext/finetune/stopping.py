@@ -34,3 +34,12 @@ def stop_on(stops: list[int], model: Any, tokenizer: Any) -> None:
     if tokenizer.eos_token_id not in stops:
         previous, tokenizer.eos_token = tokenizer.eos_token, tokenizer.convert_ids_to_tokens(stops[0])
         tokenizer.pad_token = tokenizer.pad_token or previous
+        if previous and tokenizer.chat_template:
+            tokenizer.chat_template = _writing(previous, tokenizer.chat_template)
+
+
+def _writing(eos_token: str, template: str | dict[str, str]) -> Any:
+    """The template, with its `eos_token` fixed as the one that it wrote in training."""
+    if isinstance(template, dict):
+        return {name: _writing(eos_token, source) for name, source in template.items()}
+    return f"{{% set eos_token = {eos_token!r} %}}{template}" if "eos_token" in template else template

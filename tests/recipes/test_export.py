@@ -1,6 +1,8 @@
 """The export is what was trained: it loads as the original did, has the trained loss, and stops."""
 
+import copy
 import json
+import re
 
 import peft
 import pytest
@@ -34,7 +36,27 @@ SEEING = {
             "out_hidden_size": 32,
         },
     },
+    "llama4": {
+        "text_config": TEXT_SHAPE | {"num_local_experts": 2, "intermediate_size_mlp": 32},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        | {"image_size": 16, "patch_size": 8}
+        | dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16),
+    },
+    "mllama": {
+        "text_config": TEXT_SHAPE | {"cross_attention_layers": [1], "pad_token_id": 1},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "attention_heads": 2}
+        | {"image_size": 16, "patch_size": 8, "num_global_layers": 1, "vision_output_dim": 32}
+        | {"intermediate_layers_indices": [0]},
+    },
 }
+
+
+def save_seeing(folder, family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SEEING[family]))
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def held_out_loss(model, folder):
@@ -90,26 +112,27 @@ def test_a_blank_row_in_the_head_of_a_chat_model_is_told(recipe, chat_file, tmp_
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}, {"lora_rank": 2, "merge_lora": "true"}], ids=str)
 @pytest.mark.parametrize("family", SEEING)
 def test_a_multimodal_checkpoint_keeps_its_tower_and_its_processor(family, lora, recipe, tmp_path):
-    seeing, folder = transformers.AutoModelForImageTextToText, tmp_path / family
-    original = seeing.from_config(transformers.AutoConfig.for_model(family, **SEEING[family]))
-    original.save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    seeing, folder = transformers.AutoModelForImageTextToText, save_seeing(tmp_path / family, family)
     (folder / "preprocessor_config.json").write_text('{"size": 16}')
     done = recipe(model_name_or_path=folder, validation_file=TEXT, weight_decay=0.1, **lora)
 
     assert json.loads((done.folder / "preprocessor_config.json").read_text()) == {"size": 16}
     assert done.results["eval_loss"] < done.results["initial_eval_loss"] - 0.01
-    for kind in (seeing, transformers.AutoModelForCausalLM):
+    # transformers has no rule that renames an adapter's weights for these two families' language models.
+    whole_only = lora == {"lora_rank": 2} and family in ("llama4", "mllama")
+    for kind in [seeing] if whole_only else [seeing, transformers.AutoModelForCausalLM]:
         assert held_out_loss(kind.from_pretrained(done.folder), folder) == pytest.approx(
             done.results["eval_loss"], rel=1e-4
         )
     if lora == {"lora_rank": 2}:
         assert all("language_model" in name for name in done.weights)
-        adapted = peft.PeftModel.from_pretrained(seeing.from_pretrained(folder), done.folder)
-        assert held_out_loss(adapted, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-4)
+        by_hand = peft.PeftModel.from_pretrained(seeing.from_pretrained(folder), done.folder)
+        for adapted in (by_hand, peft.AutoPeftModelForCausalLM.from_pretrained(done.folder)):
+            assert held_out_loss(adapted, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-4)
+        assert ("load this adapter on" in done.out) == (family != "gemma3")
     else:
         before, after = load_file(folder / "model.safetensors"), done.weights
-        tower = [name for name in before if "vis" in name or "projector" in name]
+        tower = [name for name in before if re.search("vis|projector|cross_attn", name)]
         assert before.keys() == after.keys() and tower and all(torch.equal(before[n], after[n]) for n in tower)
 
 
@@ -118,11 +141,35 @@ def gpt_oss(tmp_path):
     return save_model(tmp_path / "oss", "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=8)
 
 
-def test_fused_experts_that_get_no_adapter_are_told(gpt_oss, recipe):
-    assert (
-        "4 weights of fused experts get no adapter"
-        in recipe(model_name_or_path=gpt_oss, lora_rank=2, dry_run="true").out
+@pytest.mark.parametrize(("names", "count"), [(None, 4), ("all-linear", 4), (["q_proj", "down_proj"], 2)])
+def test_fused_experts_that_get_no_adapter_are_told(names, count, gpt_oss, recipe):
+    done = recipe(model_name_or_path=gpt_oss, lora_rank=2, lora_target_modules=names, dry_run="true")
+    assert f"{count} weights of fused experts get no adapter" in done.out
+
+
+def test_all_linear_beside_another_name_still_means_all(recipe):
+    usual, more = recipe("usual", lora_rank=2), recipe(lora_rank=2, lora_target_modules=["all-linear", "lm_head"])
+    assert {name for name in more.weights if "lm_head" not in name} == usual.weights.keys() < more.weights.keys()
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_a_tied_weight_is_merged_into_its_own_layer_alone(layer, recipe, tmp_path):
+    tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
+    lora = {"lora_rank": 2, "lora_target_modules": layer, "merge_lora": "true"}
+    done = recipe(model_name_or_path=tied, validation_file=TEXT, learning_rate=2e-2, **lora)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(done.folder)
+    assert held_out_loss(merged, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-5)
+
+
+def test_another_eos_token_leaves_the_exported_prompts_as_they_were_trained(recipe, chat_file):
+    template = chat_file.with_name("eos.jinja")
+    template.write_text(CHATML.replace("<|end|>", "{{ eos_token }}"))
+    done = recipe(train_file=chat_file, chat_template=template, eos_token="<|end|>")
+    exported, trained = transformers.AutoTokenizer.from_pretrained(done.folder), make_tokenizer(template.read_text())
+    one, other = (
+        t.apply_chat_template(exchange("a", "b", "c")["messages"], tokenize=False) for t in (exported, trained)
     )
+    assert one == other and exported.eos_token == "<|end|>"
 
 
 @pytest.mark.parametrize("capture", ["off", "on"])
@@ -160,6 +207,16 @@ def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path
     twice = recipe("twice", resume_from_checkpoint=once.folder / "step_3", **flags)
     torch.testing.assert_close(twice.weights, whole.weights, rtol=0, atol=0)
     assert not torch.equal(*(r.weights["backbone.layers.0.mixer.D"] for r in (recipe("new", **flags), whole)))
+
+
+def test_such_a_run_is_exported_after_the_checkpoint_that_it_resumed_from_is_pruned(recipe, tmp_path, monkeypatch):
+    flags = {"model_name_or_path": save_seeing(tmp_path / "gemma3", "gemma3"), "lora_rank": 2, "checkpointing_steps": 1}
+    with monkeypatch.context() as released:
+        for module in (run.adapting, run.optimizing, run.state):
+            released.setattr(module, "continues_released_run", lambda options: True)
+        begun = recipe(max_train_steps=1, **flags)
+    done = recipe(resume_from_checkpoint=begun.folder / "step_1", save_total_limit=1, **flags)
+    assert done.checkpoints == ["step_4"] and any("vision" in name for name in done.weights)
 
 
 @pytest.mark.parametrize("moment", ["begin", "choose_output"])
