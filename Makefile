@@ -7,7 +7,7 @@ CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/t
 # Two workers with one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest test-upstream lint gpu gpu-offline
+.PHONY: demo test test-oldest test-upstream lint api gpu gpu-offline
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api:
+	$(PYTHON) docs/make_api.py
 
 # The oldest supported accelerate and transformers, laid over the same torch.
 $(OLDEST)/installed: .venv/installed

@@ -1,11 +1,16 @@
-"""The Python in the README and the docs runs, given a model, its optimizer and some data."""
+"""The Python in the README and the docs runs, given a model, its optimizer and some data.
 
+Their links lead somewhere, and the API reference matches the source.
+"""
+
+import importlib
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from docs import make_api
 from tests.support import tiny_lm, token_batches
 
 ROOT = Path(__file__).parents[1]
@@ -13,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     f"{page.stem}-{index}": code
     for page in PAGES
+    if page != make_api.PAGE  # it holds signatures and fragments
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
 
@@ -41,4 +47,22 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor in [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", path.read_text(), re.M)]
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_api.PAGE.read_text() == make_api.render(), "Run `make api`."
+
+
+@pytest.mark.parametrize("module", make_api.PUBLIC)
+def test_the_api_reference_has_every_public_name(module):
+    """The generator reads the source, so this compares it with what an import gives."""
+    imported, listed = importlib.import_module(module), {entry.name for entry in make_api.entries(module)}
+    names = make_api.PUBLIC[module] or imported.__all__
+    assert {name for name in listed if "." not in name} == {name for name in names if hasattr(imported, name)}
+
+
+@pytest.mark.parametrize("module", make_api.PUBLIC)
+def test_every_public_name_and_method_has_a_docstring(module):
+    assert [entry.name for entry in make_api.entries(module) if not entry.docstring] == []
