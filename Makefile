@@ -16,7 +16,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 	touch $@
 
 demo: .venv/installed
-	$(BIN)/accelerate launch --config_file accelerate_configs/auto.yaml recipes/clm.py
+	$(BIN)/accelerate launch --config_file recipes/launch.yaml recipes/clm.py
 
 test: .venv/installed
 	$(PYTEST)

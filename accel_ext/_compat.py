@@ -56,12 +56,14 @@ def is_operator(function: Any) -> bool:
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an ATen call changes in place."""
     schema = operator._schema
-    if not schema.is_mutable:
+    is_batch_norm = "batch_norm" in schema.name and "backward" not in schema.name  # it does not declare its writes
+    if not (schema.is_mutable or is_batch_norm):
         return []
     values = [
         args[index] if index < len(args) else kwargs.get(argument.name)
         for index, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (is_batch_norm and argument.name.startswith("running_"))
     ]
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 

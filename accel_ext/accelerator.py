@@ -87,12 +87,14 @@ class Accelerator(accelerate.Accelerator):
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """As stock, but it first applies the precision policy to each model, in place."""
         with self._preparation(args):
             return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        """As stock, but it first applies the precision policy to the model, in place."""
         with self._preparation([model]):
             if self.distributed_type == DistributedType.MULTI_CPU:  # DDP refuses a frozen model; GPUs skip it already
                 evaluation_mode = evaluation_mode or not any(p.requires_grad for p in model.parameters())
@@ -103,6 +105,7 @@ class Accelerator(accelerate.Accelerator):
             return result
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        """As stock. The result can also be given to `make_step`, and can update compact masters."""
         is_lomo = is_lomo_available() and type(optimizer).__module__.startswith("lomo")
         if foreign_engine(self) or is_lomo or _compat.is_prepared(optimizer):
             return super().prepare_optimizer(optimizer, device_placement=device_placement)
@@ -114,6 +117,7 @@ class Accelerator(accelerate.Accelerator):
             return result
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """As stock. Checkpoints also save the position of the loader that it returns."""
         return loaders.track(super().prepare_data_loader(data_loader, *args, **kwargs))
 
     def _plain_optimizers(self) -> list[Optimizer]:
@@ -160,12 +164,13 @@ class Accelerator(accelerate.Accelerator):
         return next(filter(None, reasons), None)
 
     def free_memory(self, *objects: Any) -> Any:
+        """As stock. It also lets go of what this class keeps about the prepared models and optimizers."""
         self._precision.forget_models()
         self._start_afresh()
         return super().free_memory(*objects)
 
     def precision_report(self) -> str:
-        """A table of the prepared models: per submodule, trainable or frozen, dtype before and after, why, bytes."""
+        """Return a table of the prepared models: each submodule's dtype before and after, the reason, and its bytes."""
         engine = foreign_engine(self)
         return f"{engine} owns the dtypes and master weights." if engine else self._precision.report()
 
@@ -182,14 +187,17 @@ class Accelerator(accelerate.Accelerator):
     # A stock loop
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As stock, but it first raises `PrecisionError` if a weight's dtype would change the training run."""
         self._loop.before_backward()
         super().backward(loss, **kwargs)
 
     def accumulate(self, *models: nn.Module) -> Any:
+        """As stock, but it first raises `PrecisionError` if a weight's dtype would change the training run."""
         self._precision.check()
         return super().accumulate(*models)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
+        """As stock, but a second call in one iteration does nothing. Compact masters in fp16 refuse it."""
         given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         ours = [o for o in self._loop.optimizers if optimizer is None or any(_plain(g) is o.optimizer for g in given)]
         if not ours:
@@ -198,6 +206,7 @@ class Accelerator(accelerate.Accelerator):
         self._loop.unscale(ours)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        """As stock, and returns the unscaled norm. It also works with compact masters and with several optimizers."""
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if self._loop.has_compact:
             norm = self._loop.clip_compact_norm(listed, max_norm, norm_type)
@@ -207,6 +216,7 @@ class Accelerator(accelerate.Accelerator):
         return norm
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        """As stock. It also works with compact masters, whose fp16 gradients stay scaled until the update."""
         if self._loop.has_compact:
             self._loop.clip_value([parameters] if isinstance(parameters, Tensor) else parameters, clip_value)
         else:
@@ -234,7 +244,8 @@ class Accelerator(accelerate.Accelerator):
             scheduler: A scheduler or a list of them, stepped after each update that is not skipped.
             max_grad_norm: Clip the joint norm of all gradients to this.
             compile: `True` compiles or raises, `False` does not, `None` follows the launch profile.
-            capture: The same, for replaying the step as a graph.
+            capture: The same, for replaying the step as a graph. On CPU, a step that is compiled by a backend other
+                than Inductor or `aot_eager` runs uncaptured even with `True`.
         """
         step = Step(self, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
         self._checkpointer.registry.add(step)
@@ -243,7 +254,7 @@ class Accelerator(accelerate.Accelerator):
     # Checkpoints
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """The plain model's keys, with trainable weights as their fp32 masters."""
+        """Return the state dict under the unwrapped model's keys, with trainable weights as their fp32 masters."""
         if foreign_engine(self) or self.is_fsdp2:
             return super().get_state_dict(model, unwrap=unwrap)
         return master_state_dict(self.unwrap_model(model, keep_torch_compile=False) if unwrap else model)

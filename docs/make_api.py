@@ -21,7 +21,7 @@ PUBLIC: dict[str, list[str] | None] = {
     "accel_ext.causal_lm": None,
     "accel_ext.checkpoint": None,
     "accel_ext.data": None,
-    "accel_ext.finetune": ["Job", "Options", "Training", "exit_status", "parse_options"],
+    "accel_ext.finetune": ["Job", "Options", "Training", "exit_status", "make_accelerator", "parse_options"],
 }
 NOT_BUILT_BY_USERS = {"Step"}  # so the constructor is left out
 INTRODUCTION = """# API reference

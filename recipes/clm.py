@@ -12,23 +12,24 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from accel_ext import finetune
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.finetune import Job, Options, Training, exit_status, parse_options
 
 
-def fine_tune(options: Options) -> int:
-    job = Job(options)  # Checks the options, and tokenises the data.
+def fine_tune(options: finetune.Options) -> int:
+    accelerator = finetune.make_accelerator(options)
+    job = finetune.Job(options, accelerator)  # Checks the options, and tokenises the data.
     if options.dry_run:
         return job.dry_run()
 
     with job.memory_advice():
         # Under mixed precision, `prepare` gives trainable weights fp32 masters and stores frozen ones in half.
         model = job.load_model()
-        model, optimizer = job.accelerator.prepare(model, job.make_optimizer(model))
+        model, optimizer = accelerator.prepare(model, job.make_optimizer(model))
         scheduler = job.make_scheduler(model, optimizer)
-        step = job.accelerator.make_step(causal_lm_loss, model, optimizer, scheduler, **job.step_options)
+        step = accelerator.make_step(causal_lm_loss, model, optimizer, scheduler, **job.step_options)
 
-        with Training(job, model, step) as training:
+        with finetune.Training(job, model, step) as training:
             for update in training.updates():
                 # Each batch holds input_ids and labels, [rows, tokens]. An epoch's last update can have fewer
                 # batches, so the step is told where each update ends.
@@ -40,7 +41,8 @@ def fine_tune(options: Options) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the recipe, and return its exit status. An expected error is one line, with no traceback."""
-    return exit_status(lambda: fine_tune(parse_options(argv, configs=Path(__file__).parent / "configs")))
+    configs = Path(__file__).parent / "configs"
+    return finetune.exit_status(lambda: fine_tune(finetune.parse_options(argv, configs)))
 
 
 if __name__ == "__main__":

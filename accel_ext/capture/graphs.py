@@ -36,6 +36,7 @@ class StepState(NamedTuple):
 
     gradients: list[Tensor]
     statistics: list[Tensor]
+    can_be_undone: bool
 
 
 @dataclass
@@ -190,7 +191,14 @@ class Graphs(Runner):
 
         if entry.agreeing_steps < _WARM_UP_STEPS and not self.backend.holds_memory:
             return self._warm_up(entry, call)
-        known = (tensor.untyped_storage() for tensors in self._state() for tensor in tensors)
+        state = self._state()
+        if not state.can_be_undone and entry.agreeing_steps >= _WARM_UP_STEPS:
+            result = self._record(entry, call)
+            entry.checked = entry.replay is not None
+            self._counts.replays += entry.checked
+            self._counts.uncaptured += not entry.checked
+            return result
+        known = (tensor.untyped_storage() for tensor in (*state.gradients, *state.statistics))
         with Snapshot([*known, *self._writes.storages.values()], self._device) as before:
             return self._with_room(lambda: self._advance(entry, call, before), before.restore)
 

@@ -98,6 +98,7 @@ class MemoryPlan:
     mixed_precision: str
 
     def fits(self, row: PlanRow) -> bool:
+        """Whether this row of the plan leaves 7% of the capacity free."""
         return row.total <= USABLE_SHARE * self.capacity
 
     def __str__(self) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import CheckpointError
 
 FORMAT_VERSION = 1
+"""The version of the checkpoint format that `save_state` writes. `load_state` refuses a newer one."""
 MANIFEST = "accel_ext.json"
 _WHOLE = ".whole"  # inside a folder that existed already: a finished checkpoint that is being moved into place
 _PARTIAL = ".partial"

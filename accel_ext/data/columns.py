@@ -26,6 +26,7 @@ ROW_MARKS = ("label", "weight", "train", "kto_tag")  # Columns that can say not 
 _OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", *ROW_MARKS)
 _MESSAGE_KEYS = ("role", "content")
 NAMES = tuple(dict.fromkeys([*(name for layout in LAYOUTS for name in layout), *_OPTIONAL, *_MESSAGE_KEYS]))
+"""The usual names of columns and message keys. The `columns` argument of a source maps them to the data's own."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Update:
 
     @property
     def ends_epoch(self) -> bool:
+        """Whether this is the last update of its epoch."""
         return self.position.rows == 0
 
     def is_due(self, step: int, interval: int | str | None) -> bool:
@@ -75,11 +76,12 @@ class Loader:
 
     @property
     def rows_per_update(self) -> int:
+        """The number of rows in a full update, over all micro-batches and processes."""
         return self.batch_size * self.processes * self.accumulation
 
     @property
     def updates_per_epoch(self) -> int:
-        """Not known for a stream."""
+        """The number of updates in one pass over the training rows. It is not valid for streamed data."""
         return -(-len(self.data.train) // self.rows_per_update)
 
     def updates(self, start: Position) -> Generator[Update, None, None]:

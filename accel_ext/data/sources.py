@@ -25,6 +25,7 @@ class Source:
     name: str
 
     def documents(self, tally: Tally) -> Iterator[Document]:
+        """Yield the documents, and note in `tally` whatever is left out."""
         raise NotImplementedError
 
     def version(self) -> Any:
@@ -81,6 +82,7 @@ class Files(Source):
             yield from _documents_in(records, str(path), columns, tally)
 
     def text_file(self, path: Path, tally: Tally) -> Iterator[Text]:
+        """Yield a text file as one document, or nothing if it is blank."""
         if not any(piece.strip() for piece in read_text(path, self.encoding)):
             tally.note("empty_files", str(path))
             return

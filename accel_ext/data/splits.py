@@ -87,6 +87,7 @@ class Splits:
         return Rows(corpus, self.block_size, self.packed)
 
     def held_out(self) -> Iterator[Row]:
+        """Yield the held-out rows, at most `max_held_out_rows` of them."""
         return (self._held_out[index] for index in range(self.held_out_count))
 
     def epoch(self, seed: int, epoch: int, skip: int = 0) -> Iterator[Row]:

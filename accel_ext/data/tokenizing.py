@@ -84,6 +84,7 @@ class Encoder:
         return [self._digest, self._vocab_size, self.block_size if chat else None]
 
     def encode(self, source: Source, tally: Tally) -> Iterator[np.ndarray]:
+        """Yield the source's tokens as int32 arrays. A token that is not trained on is stored as `~id`."""
         return itertools.chain.from_iterable(self.groups(source, tally))
 
     def groups(self, source: Source, tally: Tally) -> Iterator[list[np.ndarray]]:

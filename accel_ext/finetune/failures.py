@@ -24,6 +24,7 @@ _EXPECTED = (
 
 
 def exit_status(run: Callable[[], int]) -> int:
+    """Call `run` and return its exit status. An expected error prints one line and gives 1, and Ctrl-C gives 130."""
     try:
         with held_folders:
             return run()

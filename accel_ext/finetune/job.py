@@ -9,14 +9,16 @@ from accelerate.utils import set_seed
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from .. import Accelerator
 from ..causal_lm import enable_activation_checkpointing
+from ..checkpoint import preflight
 from . import failures, inputs, models, optimizing, summary
 from .adapting import adapt
 from .cautions import cautions
 from .defaults import step_modes
-from .launch import make_accelerator
 from .options import Options
 from .output import choose_output
+from .state import RunState, settings_of
 
 
 class Job:
@@ -25,9 +27,9 @@ class Job:
     Making one checks all that can be checked without weights, so that a mistake shows at once.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, accelerator: Accelerator) -> None:
         started = time.time()
-        self.options, self.accelerator = options, make_accelerator(options)
+        self.options, self.accelerator = options, accelerator
         self.output = choose_output(options, self.accelerator)
         sources = inputs.open_sources(options)
         self.config = models.load_config(options)
@@ -41,7 +43,7 @@ class Job:
 
     @property
     def updates(self) -> int:
-        """The length of the run."""
+        """The number of updates in the whole run."""
         return inputs.count_updates(self.options, self.loader)
 
     @property
@@ -55,6 +57,11 @@ class Job:
     def dry_run(self) -> int:
         """Print the data, one example and the memory plan. Returns the exit status."""
         say, accelerator = self.accelerator.print, self.accelerator
+        if checkpoint := self.output.resume_from:
+            saved = preflight.read(checkpoint / "custom_checkpoint_0.pkl")
+            if self.options.packing == "auto" and saved["settings"]["--packing"] == "false":  # it had the weights
+                self.data.lay_out(pack=False)
+            RunState(settings_of(self.options, self.data)).load_state_dict(saved)  # refuses or tells, as a run would
         say(summary.describe_data(self.data, self.loader, self.updates), *self._notes_on(self.skeleton), sep="\n")
         say(summary.describe_example(self.data, self.tokenizer, self.options.seed))
         say(summary.memory_plan(self.options, self.config, accelerator.mixed_precision, accelerator.device))

@@ -15,6 +15,7 @@ from .options import Options
 
 
 def make_accelerator(options: Options) -> Accelerator:
+    """The accelerator for these options, with the best precision for the device if none was chosen."""
     installed = [str(tracker) for tracker in get_available_trackers()]
     for name in options.report_to:
         if name not in (*installed, "all"):  # Accelerate would leave it out without a word.

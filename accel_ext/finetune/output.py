@@ -119,6 +119,8 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with contextlib.suppress(OSError):  # Windows keeps a file that is open
+            (folder / _LOCK).unlink()
         lock.release()
 
 

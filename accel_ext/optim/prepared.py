@@ -36,6 +36,11 @@ class PreparedOptimizer(AcceleratedOptimizer):
             if isinstance(rate, Tensor):
                 group["lr"] = rate
 
+    @property
+    def engine(self) -> Store:
+        """The name of `store` in earlier releases."""
+        return self.store
+
     def follow_layout(self) -> None:
         self.is_compact = any(map(compact.is_compact, parameters_of([self.optimizer])))
         if self.is_compact:

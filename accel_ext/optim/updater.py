@@ -1,4 +1,4 @@
-"""The one update: reduce, check, unscale and clip, apply. A step calls every stage, and a stock loop some of them."""
+"""The one update: reduce, check, unscale and clip, apply. A stock loop calls its stages for compact masters."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

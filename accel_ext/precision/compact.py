@@ -1,5 +1,6 @@
 """Compact masters: a half weight and an int16 remainder that together are an fp32 number."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,12 +30,13 @@ class Remainder:
         self.is_restored = True
         return self
 
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        return type(None), ()  # so a pickled model is a plain half model, as a copied one is
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickled model is a plain half model, as a copied one is. `torch.load` allows this class by default."""
+        return OrderedDict, ()
 
 
 def is_compact(parameter: Tensor) -> bool:
-    return getattr(parameter, _ATTRIBUTE, None) is not None
+    return isinstance(getattr(parameter, _ATTRIBUTE, None), Remainder)
 
 
 def remainder_of(parameter: Tensor) -> Remainder:

@@ -101,8 +101,6 @@ class Step:
 
         A window takes at most `gradient_accumulation_steps` micro-batches. FSDP2 must be told which is the `last`.
         """
-        if self._window.calls >= self._accelerator.gradient_state.num_steps:
-            raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
         loss, metrics = self._accumulate(batch, last)
         self._window.keep_open()
         return StepOutput(loss, metrics, updated=False)
@@ -116,6 +114,8 @@ class Step:
 
     def _accumulate(self, batch: Batch, last: bool) -> tuple[Tensor, dict[str, Tensor]]:
         accelerator, window, micro_batch, graphs = self._accelerator, self._window, self._micro_batch, self._graphs
+        if window.is_full and window.calls >= accelerator.gradient_state.num_steps:
+            raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
         if accelerator.device_placement and (device := window.device).type != "cpu":
             batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), batch)
         micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
@@ -175,7 +175,10 @@ class Step:
 
     def _state(self) -> StepState:
         gradients = [buffer for store in self._window.stores for buffer in store.gradients.buffers]
-        return StepState(gradients, norm_statistics(self._edits.python_state))
+        state = self._edits.python_state
+        # cuDNN keeps a random state of its own for a recurrent layer's dropout, which cannot be put back.
+        in_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout and m.training for m in state.modules)
+        return StepState(gradients, norm_statistics(state), not (in_cudnn and self._window.device.type == "cuda"))
 
     def run_aside(self, function: Callable[[], T]) -> T:
         """Call `function`, such as an evaluation, in the GPU memory that the step's graphs keep between steps.
@@ -228,14 +231,14 @@ class Step:
         return self._window.calls > 0
 
     def discard_window(self) -> None:
-        """Throw those gradients away."""
+        """Throw away the gradients that have been accumulated since the last update."""
         self._window.discard()
 
     def state_dict(self) -> dict[str, Any]:
-        """`Accelerator.save_state` saves this by itself."""
+        """Return the state of the open window and the count of skips. `Accelerator.save_state` saves it for you."""
         return {"window": self._window.state_dict(), "skips": self._skips.in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """`Accelerator.load_state` calls this by itself."""
+        """Restore what `state_dict` returned. `Accelerator.load_state` calls this for you."""
         self._window.load_state_dict(state["window"])
         self._skips.in_a_row = state["skips"]

@@ -11,7 +11,13 @@ Batch: TypeAlias = Any  # tensors in any nest of dicts, lists, tuples and datacl
 
 @dataclass(frozen=True)
 class WeightedLoss:
-    """A `loss` that is a mean over `weight` items, such as label tokens. `None` counts as 1."""
+    """What a loss function returns if its micro-batches should not all count the same, or if it has metrics.
+
+    Attributes:
+        loss: A scalar that is a mean over `weight` items, such as label tokens.
+        weight: The number of those items. `None` counts as 1.
+        metrics: Tensors to pass on in `StepOutput.metrics`.
+    """
 
     loss: Tensor
     weight: Tensor | float | None = None

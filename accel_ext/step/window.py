@@ -82,6 +82,10 @@ class Window:
     def accumulates(self) -> bool:
         return self.size > self.reducer.processes
 
+    @property
+    def is_full(self) -> bool:
+        return self.calls * self.reducer.processes >= self.size
+
     def buffer_of(self, parameter: Tensor) -> Tensor | None:
         """Where this parameter's gradient accumulates, if that is a fixed place."""
         buffers = (store.gradients.buffer_of(parameter) for store in self.stores)

@@ -19,6 +19,7 @@ from . import profiling, recipe_inputs
 
 SECONDS = 510
 _TINY = {"shape": "small-llama", "layers": 2, "rows": 2, "tokens": 32, "updates": 2, "device": "cpu", "precision": "no"}
+_NEED_PYARROW = ["tests/data/test_layouts.py", "tests/data/test_reading.py"]  # they hold no CUDA test
 _PARITY_TESTS = ["tests/step/test_parity.py", "tests/capture"]
 
 
@@ -66,7 +67,7 @@ def recipe(piece: Piece) -> None:
     for precision, choices in runs.items():
         folder = piece.scratch / precision
         launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
-        launch += [f"accelerate_configs/{'auto' if on_gpu else 'cpu'}.yaml", "recipes/clm.py"]
+        launch += ["recipes/launch.yaml" if on_gpu else "accelerate_configs/cpu.yaml", "recipes/clm.py"]
         command = [*launch, *flags, *choices, "--output_dir", str(folder), *([] if on_gpu else ["--capture", "on"])]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         print(done.stdout)
@@ -135,7 +136,9 @@ PIECES: dict[str, Callable[[Piece], None]] = {
     "memory": large_model,
     "profile": profile,
     "speed-packed": functools.partial(compare, name="qwen-0.5b-packed"),
-    "other-tests": functools.partial(tests, arguments=["tests", *(f"--ignore={path}" for path in _PARITY_TESTS)]),
+    "other-tests": functools.partial(
+        tests, arguments=["tests", *(f"--ignore={path}" for path in (*_PARITY_TESTS, *_NEED_PYARROW))]
+    ),
 }
 
 if __name__ == "__main__":

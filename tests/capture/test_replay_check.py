@@ -35,11 +35,14 @@ class Network(nn.Sequential):
     def __init__(self):
         torch.manual_seed(0)
         super().__init__(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 4))
+        self.register_buffer("mean", torch.zeros(8))
+        self.register_buffer("variance", torch.ones(8))
         self.register_buffer("seen", torch.zeros(()))
         self.register_buffer("gradient_sum", torch.zeros(4))
 
     def forward(self, x):
         self.seen += 1
+        x = nn.functional.batch_norm(x, self.mean, self.variance, training=True)
         return super().forward(x) / self.seen.sqrt()
 
 

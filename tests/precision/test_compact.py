@@ -147,6 +147,13 @@ def test_the_fp16_update_has_no_bf16_in_it_which_a_t4_could_not_compile(monkeypa
     assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.bfloat16}
 
 
+def test_saved_parameters_are_plain_half_ones(tmp_path):
+    _, model, _ = prepared(tiny_lm(), "bf16")
+    torch.save(dict(model.named_parameters()), tmp_path / "parameters.pt")
+    loaded = torch.load(tmp_path / "parameters.pt").values()
+    assert all(map(compact.is_compact, model.parameters())) and not any(map(compact.is_compact, loaded))
+
+
 def test_zeroing_a_weight_by_hand_stays_finite():
     accelerator, model, optimizer = prepared(mlp(), "bf16")
     model[0].weight.data.zero_()

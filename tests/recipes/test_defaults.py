@@ -23,7 +23,7 @@ def test_bf16_from_ampere_on_and_fp16_before():
     ("launch", "chosen"),
     [
         ([], False),
-        (["--config_file", str(PROFILES / "auto.yaml")], False),
+        (["--config_file", str(ROOT / "recipes/launch.yaml")], False),
         (["--config_file", str(PROFILES / "cpu.yaml")], True),
         (["--mixed_precision", "no"], True),
         (["--mixed-precision=no", "--num_processes", "1"], True),
@@ -47,7 +47,9 @@ def test_a_variable_set_by_hand_is_obeyed(monkeypatch):
 @pytest.mark.parametrize("told", [False, True])
 def test_under_the_real_launcher(told, flags, tmp_path):
     launch = (
-        ["--mixed_precision", "no", "--dynamo_backend", "no"] if told else ["--config_file", PROFILES / "auto.yaml"]
+        ["--mixed_precision", "no", "--dynamo_backend", "no"]
+        if told
+        else ["--config_file", ROOT / "recipes/launch.yaml"]
     )
     command = [sys.executable, "-m", "accelerate.commands.launch", *launch, ROOT / "recipes/clm.py", *flags("out")]
     environment = os.environ | {"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}

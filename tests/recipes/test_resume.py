@@ -177,3 +177,9 @@ def test_marking_a_reply_as_bad_makes_other_data_for_a_new_checkpoint(recipe, tm
     recipe(train_file=write_jsonl(tmp_path / "a.jsonl", unweighted), block_size=128, checkpointing_steps=2)
     options = {"train_file": CHAT_CASES / "weights.jsonl", "block_size": 128, "resume_from_checkpoint": "step_2"}
     assert "the tokenised data" in recipe(fails=True, **options).error
+
+
+def test_a_dry_run_says_what_a_resume_would(recipe):
+    resume = {"resume_from_checkpoint": recipe("first", checkpointing_steps=4).folder / "step_4", "dry_run": "true"}
+    assert "already past the end" in recipe(max_train_steps=2, **resume).out
+    assert "--max_grad_norm was 1.0" in recipe(max_grad_norm=2, fails=True, **resume).error
