@@ -320,6 +320,74 @@ def mark_rows_dynamic(*tensors: Tensor) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def mark_length_dynamic(tensor: Tensor, length: int) -> None:
+    """Mark the dimension of a batch's tokens: the first of this size after the rows, and both of a square mask's."""
+    sizes = tensor.shape
+    dims = [dim for dim in range(tensor.ndim > 1, tensor.ndim) if sizes[dim] == length]
+    for dim in dims[-2:] if tensor.ndim == 4 and sizes[-1] == sizes[-2] else dims[:1]:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+# Attention kernels. The two for a GPU take `[tokens, heads, width]`, and the int32 offsets of the segments.
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    longest: int,
+    scale: float,
+    window: int | None,
+    dropout: float,
+) -> Tensor:
+    left, right = (None, None) if window is None else (window - 1, 0)
+    arguments = query, key, value, offsets, offsets, longest, longest, dropout, True, False
+    return torch.ops.aten._flash_attention_forward(
+        *arguments, scale=scale, window_size_left=left, window_size_right=right
+    )[0]
+
+
+_CAUSAL_FROM_TOP_LEFT = 1
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exps for backward."""
+    inputs = [x.contiguous()[None] for x in (query, key, value)]
+    arguments = *inputs, None, offsets, offsets, longest, longest, 0.0, _CAUSAL_FROM_TOP_LEFT, True
+    output, totals, *_ = torch.ops.aten._efficient_attention_forward(*arguments, scale=scale, window_size=window)
+    return output[0], totals
+
+
+def efficient_attention_backward(
+    tensors: Sequence[Tensor], longest: int, scale: float, window: int | None
+) -> tuple[Tensor, ...]:
+    upstream, output, totals, query, key, value, offsets = (x.contiguous() for x in tensors)
+    unused = torch.empty((), dtype=torch.long)  # the seed and the offset of dropout
+    arguments = (
+        upstream[None],
+        query[None],
+        key[None],
+        value[None],
+        None,
+        output[None],
+        offsets,
+        offsets,
+        longest,
+        longest,
+    )
+    options = 0.0, unused, unused, _CAUSAL_FROM_TOP_LEFT, False
+    results = torch.ops.aten._efficient_attention_backward(
+        *arguments, totals, *options, scale=scale, window_size=window
+    )
+    return tuple(gradient[0].contiguous() for gradient in results[:3])
+
+
 # Accelerate
 
 
@@ -330,10 +398,6 @@ def prepared(accelerator: Any, kind: str) -> list[Any]:
 
 def is_prepared(item: Any) -> bool:
     return getattr(item, "_is_accelerate_prepared", False)
-
-
-def has_autocast_wrapper(model: nn.Module) -> bool:
-    return "_original_forward" in vars(model)
 
 
 def set_step_was_skipped(optimizer: Any, skipped: Any) -> None:
@@ -353,6 +417,7 @@ def retype_loader(loader: Any, subclass: type) -> None:
 
 ATTENTION_NAME = "_attn_implementation_internal"
 LOSS_FUNCTION = "_loss_function"
+GPT_NEO_ATTENTION = "_attn"
 NO_WEIGHT_DECAY = "_no_weight_decay"
 PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
 

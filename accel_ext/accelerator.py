@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import accelerate
@@ -234,6 +234,7 @@ class Accelerator(accelerate.Accelerator):
         max_grad_norm: float | None = None,
         compile: bool | None = None,
         capture: bool | None = None,
+        prepare_batch: Callable[[Any, Any], Any] | None = None,
     ) -> Step:
         """Build the training step: `step(batch)` runs forward, backward and, when a window closes, the update.
 
@@ -246,8 +247,13 @@ class Accelerator(accelerate.Accelerator):
             compile: `True` compiles or raises, `False` does not, `None` follows the launch profile.
             capture: The same, for replaying the step as a graph. On CPU, a step that is compiled by a backend other
                 than Inductor or `aot_eager` runs uncaptured even with `True`.
+            prepare_batch: `prepare_batch(model, batch)` returns the batch to train on. It runs before each step,
+                outside any graph, and may read values. `None` takes the loss's own: `unpad` for `causal_lm_loss`, and
+                nothing for any other.
         """
-        step = Step(self, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture)
+        step = Step(
+            self, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture, prepare_batch
+        )
         self._checkpointer.registry.add(step)
         return step
 

@@ -21,6 +21,7 @@ PASS_IT_IN = "pass the value in the batch as a tensor, or keep it in a device te
 _STAY_ON_DEVICE = "return the tensor in WeightedLoss.metrics and read it after the step; branch with torch.where"
 _MASK_INSTEAD = "keep the shape fixed: multiply by the mask, or use torch.where or ignore_index"
 _MAKE_ON_DEVICE = "make the tensor on the device (torch.full), or once, outside the loss"
+_IN_A_LIBRARY = "none in your own code, as the model's library does this; the step can still be compiled"
 _SILENT_READS = {
     Tensor.tolist: ".tolist()",
     Tensor.numpy: ".numpy()",
@@ -131,8 +132,8 @@ class Audit(_compat.TorchDispatchMode):
 
     def report(self, what: str, fix: str, where: str | None = None) -> None:
         hazard = Hazard(where or location.here(), what, fix)
-        if "masking_utils" in hazard.where:
-            hazard = Hazard(hazard.where, what, "use causal_lm_loss, which for most models builds masks without it")
+        if where is None and location.is_in_a_model_library():
+            hazard = Hazard(hazard.where, what, _IN_A_LIBRARY)
         if not self.muted and all(known.where != hazard.where for known in self.hazards):
             self.hazards.append(hazard)
             if self._strict:

@@ -23,6 +23,7 @@ from .snapshot import Snapshot, Writes
 from .tape import Tape
 
 MAX_SIGNATURES = 16
+_MAX_RAGGED_SIGNATURES = 256  # they come from a ladder of sizes, so there are few in any case
 _WARM_UP_STEPS = 2  # that agree with each other
 _MAX_DISAGREEMENTS = 2  # one is allowed, for a cache that fills on the first call
 _MAX_CHANGES_IN_A_ROW = 4
@@ -43,6 +44,7 @@ class StepState(NamedTuple):
 class _Entry:
     static_batch: Any
     static_tensors: list[Tensor]
+    kind: Hashable  # of a ragged batch; otherwise None
     replay: Function | None = None
     checked: bool = False  # a replay has been seen to equal an uncaptured run
     audit: Audit | None = None
@@ -256,21 +258,31 @@ class Graphs(Runner):
             return None
         entry = self._entries.get(key)
         if entry is None:
-            if len(self._entries) >= MAX_SIGNATURES:
+            kind = (settings, batch.kind()) if isinstance(batch, inputs.Ragged) else None
+            peers = [other for other in self._entries.values() if (other.kind is None) == (kind is None)]
+            if len(peers) >= (MAX_SIGNATURES if kind is None else _MAX_RAGGED_SIGNATURES):
                 self._warn_past_cap()
                 return None
-            entry = self._entries[key] = _Entry(inputs.map_tensors(torch.empty_like, batch), [])
+            entry = self._entries[key] = _Entry(inputs.map_tensors(torch.empty_like, batch), [], kind)
             inputs.signature(entry.static_batch, entry.static_tensors)
+        if entry.kind is not None and entry.agreeing_steps < _WARM_UP_STEPS:
+            self._share_warm_up(entry)
         for static, tensor in zip(entry.static_tensors, tensors, strict=True):
             static.copy_(tensor, non_blocking=True)
         return entry
+
+    def _share_warm_up(self, entry: _Entry) -> None:
+        """The audit compares two calls of one size. What it finds about the loss then holds for the other sizes."""
+        if any(other.kind == entry.kind and other.agreeing_steps >= _WARM_UP_STEPS for other in self._entries.values()):
+            entry.agreeing_steps, entry.audit = _WARM_UP_STEPS, None
 
     def _warn_past_cap(self) -> None:
         self.calls_past_cap += 1
         if self.calls_past_cap == 1:
             warnings.warn(
                 f"{location.here()}: the step has seen over {MAX_SIGNATURES} batch signatures (shapes, dtypes, keys "
-                "and non-tensor values), which is the cap; further ones run uncaptured. Pad batches to a few sizes.",
+                "and non-tensor values), which is the cap; further ones run uncaptured. Pad batches to a few sizes, "
+                "or pass prepare_batch=unpad.",
                 stacklevel=2,
             )
 
@@ -357,7 +369,7 @@ class Graphs(Runner):
             yield f"Capture: off, because the step cannot be captured. {self.failure}"
             return
         yield f"Capture: on ({why}), using {self.backend.description}."
-        yield f"  Batch signatures captured: {self.captured_signatures}. The cap is {MAX_SIGNATURES}."
+        yield f"  Batch signatures captured: {self.captured_signatures}. The cap is {MAX_SIGNATURES} without unpad."
         if self.calls_past_cap:
             yield f"  {self.calls_past_cap} calls with shapes past the cap ran uncaptured. Fix: pad to a few sizes."
         yield from (f"  Caution: {caution}." for caution in self.cautions)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -14,6 +14,25 @@ _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torc
 
 class Unrepeatable(Exception):
     """The batch holds something whose changes a graph could not follow."""
+
+
+class Ragged(dict[str, Any]):
+    """A batch whose `length`, in tokens, is one of a few, and all else about which stays the same.
+
+    A step compiles once for every length. Once one length has warmed up, another is recorded as soon as it comes.
+    """
+
+    def __init__(self, length: int, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.length = length
+
+    def to(self, *args: Any, **kwargs: Any) -> "Ragged":
+        """Accelerate moves a batch with this, and otherwise calls its type with the entries alone."""
+        return Ragged(self.length, map_tensors(lambda tensor: tensor.to(*args, **kwargs), dict(self)))
+
+    def kind(self) -> Hashable:
+        """What it shares with its other lengths."""
+        return tuple((key, x.dtype if isinstance(x, Tensor) else signature(x, [])) for key, x in self.items())
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -47,6 +47,11 @@ def here() -> str:
     return describe(_stack()) or "the backward pass"
 
 
+def is_in_a_model_library() -> bool:
+    """Whether the innermost line that is not plumbing is one that the user cannot edit."""
+    return next((kind for filename, _ in _stack() if (kind := _kind(filename)) != "plumbing"), None) == "library"
+
+
 def of_function(function: Any) -> str:
     """Where `function` is defined if it is the user's, or else the user's line that led here."""
     while isinstance(function, functools.partial):

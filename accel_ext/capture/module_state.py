@@ -39,6 +39,7 @@ class ModuleState:
         self.settings = [setting for module in self.modules for setting in _settings(module)]
         self._owners, self._keys = [owner for owner, _ in self.settings], [key for _, key in self.settings]
         self._table_watch = DictWatch(self.tables)
+        self._setting_watch = DictWatch({id(owner): owner for owner in self._owners}.values())
         self._members = list(self._current_members())
         candidates = [x for x in (*self._members, *tensors) if isinstance(x, Tensor) and x not in tracked]
         self._tensors = [x for x in candidates if not x.is_sparse]
@@ -89,9 +90,9 @@ class ModuleState:
             return "where a tensor is stored"
         if list(map(_forward_of, self._classes)) != self._forwards:
             return "the forward method of a module's class"
-        if self._current_merges() != self._merged:
+        if self._adapted and self._current_merges() != self._merged:
             return "which adapters are merged"
-        setting = self.changed_setting()
+        setting = self.changed_setting() if self._setting_watch.written() else None
         return None if setting is None else f"a module's {setting!r} attribute"
 
     def changed_hooks(self) -> str | None:

@@ -2,12 +2,13 @@
 
 transformers inspects the batch to decide whether it can drop the mask. Under capture it cannot look, so it builds a
 dense mask, which costs the flash kernel. Here the batch's keys decide instead. Attention is still the model's own
-function, unless a step can give packed documents or a sliding window to `block_attention`.
+function, unless the row goes to `joined_attention`, or a step can give packed documents or a sliding window to
+`block_attention`.
 """
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -22,8 +23,9 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from .. import _compat
 from .._swap import swapped
 from ..step.context import current_step
-from . import block_attention
+from . import block_attention, joined_attention
 from .chunked import planned_device
+from .joined_attention import Segments
 
 _NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
 _MASKS_ONLY = "accel_ext_sdpa_masks"
@@ -36,6 +38,8 @@ class _Batch(NamedTuple):
     model: Any
     is_padded: bool
     documents: Tensor | None  # [batch, tokens]: which packed document each token belongs to
+    segments: Segments | None  # of a row that `unpad` joined
+    keeps_our_kernels: bool
 
 
 _batch: ContextVar[_Batch] = ContextVar("batch")
@@ -43,6 +47,8 @@ _batch: ContextVar[_Batch] = ContextVar("batch")
 
 def _boolean_mask(**arguments: Any) -> Tensor:
     batch = _batch.get()
+    if batch.segments is not None:
+        return batch.segments._replace(window=arguments.get("local_size")).dense_mask(arguments["kv_length"])
     arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     mask = sdpa_mask(**arguments)
     if batch.documents is not None:
@@ -50,10 +56,12 @@ def _boolean_mask(**arguments: Any) -> Tensor:
     return mask
 
 
-def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | None:
+def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | Segments | None:
     if (batch := _batch.get(None)) is None:  # the user's loss has gone on to call the model itself
         return sdpa_mask(**arguments)
-    if batch.is_padded or not arguments.get("allow_is_causal_skip", True):
+    if batch.segments is not None and batch.keeps_our_kernels:
+        return batch.segments._replace(window=arguments.get("local_size"))
+    if batch.segments is not None or batch.is_padded or not arguments.get("allow_is_causal_skip", True):
         return _boolean_mask(**arguments)
     rows, tokens, window = arguments["batch_size"], arguments["kv_length"], arguments.get("local_size")
     if batch.documents is None and (window is None or tokens <= window):
@@ -100,9 +108,15 @@ def _has_grouped_kernel(value: Tensor) -> bool:
 def _sdpa_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    has_extras = any(kwargs.get(name) is not None for name in ("softcap", "position_bias", "s_aux"))
+    is_plain = not (args or has_extras or key.shape != value.shape)
+    if isinstance(attention_mask, Segments):
+        if not is_plain:  # the probe meets this, and then no rows are joined
+            raise TypeError("attention over joined rows takes no bias, cap or values of another width")
+        dropout = kwargs.get("dropout") or 0.0
+        return joined_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"), dropout), None
     if isinstance(attention_mask, BlockMask):
-        has_extras = any(kwargs.get(name) is not None for name in ("softcap", "position_bias"))
-        if not (args or has_extras or kwargs.get("dropout") or key.shape != value.shape):
+        if is_plain and not kwargs.get("dropout"):
             output = block_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"))
             return output.transpose(1, 2).contiguous(), None
         attention_mask = block_attention.dense_mask(attention_mask)
@@ -148,7 +162,7 @@ def can_serve(model: Any) -> bool:
     )
 
 
-def _documents(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+def documents_of(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     if attention_mask is None:
         starts = position_ids.diff(dim=-1, prepend=position_ids[:, :1] - 1) != 1
     else:  # padding has arbitrary positions
@@ -156,18 +170,30 @@ def _documents(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     return starts.cumsum(dim=-1)
 
 
+def has_dropout(config: Any) -> bool:
+    return any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+
+
 @contextlib.contextmanager
-def static_masks(model: Any, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields the inputs with which to call the model."""
+def static_masks(
+    model: Any, inputs: dict[str, Any], layout: Mapping[str, Any] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields the inputs with which to call the model. `layout` is the whole batch, with what `unpad` added to it."""
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-    documents = None if positions is None else _documents(positions.expand_as(input_ids), mask)
+    documents = segments = None
+    if layout is not None and "segment_offsets" in layout:
+        segments = Segments(layout["segment_offsets"], layout["longest_segment"], layout.get("blind_tokens"), None)
+        _compat.mark_rows_dynamic(segments.offsets, segments.longest)
+        mask = layout.get("counted_tokens")  # only a router's loss looks at it
+    elif positions is not None:
+        documents = documents_of(positions.expand_as(input_ids), mask)
     name = _NAMES[str(implementation_of(model.config))]
-    token = _batch.set(_Batch(model, mask is not None, documents))
     step = current_step.get()
     # A block that is recomputed in backward must run the same kernels. Without a step it will find the model's own.
     scope = step.until_backward_ends if step else None
     if scope is None and name == _NAMES["sdpa"] and torch.is_grad_enabled():
         name = _MASKS_ONLY if any(map(_compat.is_recomputed, model.modules())) else name
+    token = _batch.set(_Batch(model, mask is not None, documents, segments, name != _MASKS_ONLY))
     try:
         with contextlib.ExitStack() as until_return:
             (scope or until_return).enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))

@@ -1,5 +1,6 @@
 """Cross-entropy over the output projection, a chunk of tokens at a time, so that the logits never exist whole."""
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .. import _compat
 from ..optim.gradients import Compile, compiled
 from ..step.context import StepContext, current_step
 
@@ -31,6 +33,18 @@ class LogitRule(NamedTuple):
         if self.multiplier != 1:
             logits = logits * self.multiplier
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+class Head(NamedTuple):
+    """A model's output projection. `weight` is `None` unless it is a plain linear layer; `forward` serves any."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    forward: Callable[[Tensor], Tensor]
+    vocabulary: int
+    rule: LogitRule
+    dtype: torch.dtype  # of its product
+    rows_vary: bool  # from batch to batch, so that a kernel should be compiled for any number
 
 
 def _chunk_size(tokens: int, vocabulary: int, device: torch.device) -> int:
@@ -69,6 +83,10 @@ def softmax_chunk(
     return loss, correct, gradient.to(logits.dtype)
 
 
+def logprob_chunk(logits: Tensor, labels: Tensor, rule: LogitRule, vocabulary: int) -> Tensor:
+    return -F.cross_entropy(rule(logits[:, :vocabulary].float()), labels, reduction="none")
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
@@ -79,40 +97,63 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 class _Job(NamedTuple):
     rule: LogitRule
     dtype: torch.dtype
+    rows_vary: bool
     compile: Compile
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
     weight_gradient: Tensor | None  # the step's own buffer, which saves a vocabulary x width tensor
     half_weight: Tensor | None  # the step's own copy, which saves a cast
 
 
-def _sweep(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, factor: Tensor | None, job: _Job
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+def _padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
+    return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, rows), value=value) if rows else tensor
+
+
+def _operands(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, job: _Job
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, int]:
+    """Cast, and padded to whole chunks. The last result is the size of a chunk."""
     vocabulary, tokens = len(weight), len(hidden)
     # Half products run at full rate only on aligned sizes, and GPT-2's 50,257 is odd.
     extra = -vocabulary % _VOCABULARY_ALIGNMENT if job.dtype.itemsize == 2 and vocabulary % 8 else 0
     size = _chunk_size(tokens, vocabulary + extra, hidden.device)
+    size = max(size, 2) if job.rows_vary else size  # a compiler treats 1 as a size of its own
+    return (
+        _padded(hidden.to(job.dtype), -tokens % size),
+        _padded(weight.to(job.dtype) if job.half_weight is None else job.half_weight, extra),
+        None if bias is None else _padded(bias.to(job.dtype), extra),
+        _padded(labels, -tokens % size, IGNORED),
+        size,
+    )
 
-    def padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
-        return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, rows), value=value) if rows else tensor
 
-    hidden, labels = padded(hidden.to(job.dtype), -tokens % size), padded(labels, -tokens % size, IGNORED)
-    weight = padded(weight.to(job.dtype) if job.half_weight is None else job.half_weight, extra)
-    bias = None if bias is None else padded(bias.to(job.dtype), extra)
+def _run(kernel: Callable[..., Any], job: _Job, *args: Any) -> Any:
+    if job.rows_vary and job.compile is not None:
+        _compat.mark_rows_dynamic(*(x for x in args if isinstance(x, Tensor) and x.ndim))
+    return compiled(kernel, job.compile)(*args)
+
+
+def _sweep(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, factor: Tensor | None, job: _Job
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """`factor` multiplies the gradient of each token's loss. It is one number, or one for each token."""
+    vocabulary, tokens = len(weight), len(hidden)
+    hidden, weight, bias, labels, size = _operands(hidden, weight, bias, labels, job)
+    factors = _padded(factor, len(hidden) - tokens) if factor is not None and factor.ndim else None
     needs = job.needs if factor is not None else (False, False, False)
     by_hidden = torch.empty_like(hidden) if needs[0] else None
     by_weight = job.weight_gradient
     if by_weight is None and needs[1]:
         by_weight = weight.new_zeros(vocabulary, weight.shape[1], dtype=torch.float32)
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] and bias is not None else None
-    kernel = compiled(softmax_chunk, job.compile)
     results = []
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            *result, by_logits = kernel(
-                F.linear(hidden[rows], weight, bias), labels[rows], factor, job.rule, vocabulary
-            )
+            logits, here = F.linear(hidden[rows], weight, bias), factor if factors is None else factors[rows].clone()
+            # Copies, because Dynamo would compile anew for each offset of a slice into a tensor of another size.
+            targets = labels[rows].clone() if job.rows_vary else labels[rows]
+            *result, by_logits = _run(softmax_chunk, job, logits, targets, here, job.rule, vocabulary)
+            del logits
             results.append(result)
             if by_hidden is not None:
                 torch.mm(by_logits, weight, out=by_hidden[rows])
@@ -164,6 +205,77 @@ class _ChunkedLoss(torch.autograd.Function):
         return *gradients, None, None, None, None
 
 
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Each token's gradient is known only in backward, so that computes the logits a second time."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, job: _Job) -> Tensor:
+        ctx.job, vocabulary, tokens = job, len(weight), len(hidden)
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        hidden, weight, bias, labels, size = _operands(hidden, weight, bias, labels, job)
+        with torch.autocast(hidden.device.type, enabled=False):
+            chunks = zip(hidden.split(size), labels.split(size), strict=True)
+            results = [
+                _run(logprob_chunk, job, F.linear(x, weight, bias), y.clone(), job.rule, vocabulary) for x, y in chunks
+            ]
+        return torch.cat(results)[:tokens].clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels = ctx.saved_tensors
+        return *_sweep(hidden, weight, bias, labels, -upstream, ctx.job)[2], None, None
+
+
+def _job(step: StepContext, hidden: Tensor, head: Head, may_claim: bool) -> _Job:
+    assert head.weight is not None
+    needs = tuple(
+        x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.weight, head.bias)
+    )
+    buffer, half = step.claim_gradient(head.weight) if needs[1] and may_claim else None, step.half_copy(head.weight)
+    half = half if half is not None and half.dtype == head.dtype else None
+    return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, buffer, half)
+
+
+def _recomputed(function: Callable[[Tensor, Tensor], Any], hidden: Tensor, head: Head, labels: Tensor) -> list[Any]:
+    """`function(logits, labels)` of each chunk, through any head, even one with an adapter. Backward repeats it."""
+
+    def of_chunk(rows: Tensor, targets: Tensor) -> Any:
+        return function(head.rule(head.forward(rows).float()), targets)
+
+    size = _chunk_size(len(hidden), head.vocabulary, hidden.device)
+    chunks = zip(hidden.split(size), labels.split(size), strict=True)
+    return [checkpoint(of_chunk, rows, targets, use_reentrant=False) for rows, targets in chunks]
+
+
+def mean_loss(hidden: Tensor, head: Head, labels: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states."""
+    if head.weight is None:
+        results = _recomputed(
+            lambda logits, y: (F.cross_entropy(logits, y, reduction="sum"), (logits.argmax(dim=1) == y).sum()),
+            hidden,
+            head,
+            labels,
+        )
+        loss, correct = (torch.stack(column).sum() for column in zip(*results, strict=True))
+        return loss / count, correct
+    step = current_step.get() or StepContext()
+    job, expected = _job(step, hidden, head, may_claim=True), None
+    if any(job.needs) and step.expected_gradient is not None:
+        expected = step.expected_gradient(count).to(count.device)
+    elif any(job.needs) and head.dtype != torch.float16:
+        expected = torch.ones_like(count)
+    return _ChunkedLoss.apply(hidden, head.weight, head.bias, labels, count, expected, job)
+
+
+def logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
+    """The log-probability of each label, and 0 where it is ignored."""
+    if head.weight is None:
+        return -torch.cat(_recomputed(functools.partial(F.cross_entropy, reduction="none"), hidden, head, labels))
+    job = _job(current_step.get() or StepContext(), hidden, head, may_claim=False)
+    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, labels, job)
+
+
 def linear_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -173,31 +285,12 @@ def linear_loss(
     rule: LogitRule,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states."""
-    step = current_step.get() or StepContext()
-    needs = tuple(x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, weight, bias))
-    expected = None
-    if any(needs) and step.expected_gradient is not None:
-        expected = step.expected_gradient(count).to(count.device)
-    elif any(needs) and dtype != torch.float16:
-        expected = torch.ones_like(count)
-    buffer = step.claim_gradient(weight) if needs[1] else None
-    half = step.half_copy(weight)
-    job = _Job(rule, dtype, step.compile, needs, buffer, half if half is not None and half.dtype == dtype else None)
-    return _ChunkedLoss.apply(hidden, weight, bias, labels, count, expected, job)
+    """`mean_loss`, for a linear head."""
+    return mean_loss(hidden, Head(weight, bias, torch.clone, len(weight), rule, dtype, False), labels, count)
 
 
 def module_loss(
     hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, labels: Tensor, count: Tensor, rule: LogitRule
 ) -> tuple[Tensor, Tensor]:
-    """The same through any head, such as one with an adapter. Each chunk is recomputed in backward."""
-
-    def chunk_loss(rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = rule(head(rows).float())
-        return F.cross_entropy(logits, targets, reduction="sum"), (logits.argmax(dim=1) == targets).sum()
-
-    size = _chunk_size(len(hidden), vocabulary, hidden.device)
-    chunks = zip(hidden.split(size), labels.split(size), strict=True)
-    results = [checkpoint(chunk_loss, rows, targets, use_reentrant=False) for rows, targets in chunks]
-    loss, correct = (torch.stack(column).sum() for column in zip(*results, strict=True))
-    return loss / count, correct
+    """`mean_loss`, for any other."""
+    return mean_loss(hidden, Head(None, None, head, vocabulary, rule, hidden.dtype, False), labels, count)

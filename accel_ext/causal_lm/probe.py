@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import swapped
 from ..step.context import running
-from . import attention
+from . import attention, joined_attention
 from .chunked import LogitRule
-from .intercept import HeadCall, intercepted
+from .intercept import HeadCall, intercepted, no_logits
 
 _TOKENS = 8
 _FIRST_DOCUMENT = 3
@@ -34,6 +34,13 @@ class Abilities:
     static_masks: bool
     separates_documents: bool
     longest_packed_row: float = math.inf  # in tokens
+    joins: bool = False  # its examples can share one row, through `joined_attention`
+    joins_blind: bool = False  # even a padding token that attends to nothing keeps its result there
+    counts_positions: bool = False  # given no positions, it counts real tokens and not columns
+    only_labels_count: bool = True  # its loss is the labels' cross-entropy, and nothing is added to that
+    is_causal: bool = True  # with no mask, a token's logits do not depend on the tokens after it
+    blind_is_causal: bool = True  # nor do those of padding on the left, which attends to nothing
+    dtype: torch.dtype = torch.float32  # in which it computes
 
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Any, Abilities]] = weakref.WeakKeyDictionary()
@@ -79,22 +86,33 @@ def _find_rule(root: nn.Module, model: Any, ids: Tensor) -> tuple[LogitRule | No
     return None, "it changes its logits in an unknown way"
 
 
+def _adds_nothing(root: nn.Module, model: Any, ids: Tensor) -> bool:
+    with intercepted(model, no_logits, lambda call, logits: logits.sum()):
+        return bool(root(input_ids=ids, labels=ids, use_cache=False).loss == 0)
+
+
 def _logits(root: nn.Module, model: Any, static: bool, **inputs: Tensor) -> Tensor:
     with attention.static_masks(model, inputs) if static else contextlib.nullcontext(inputs) as arguments:
         return root(**arguments, use_cache=False).logits.float()
+
+
+def _is_causal(root: nn.Module, model: Any, ids: Tensor, **mask: Tensor) -> bool:
+    other = torch.cat([ids[:, :_FIRST_DOCUMENT], ids[:, :-_FIRST_DOCUMENT]], dim=1)
+    found, expected = (_logits(root, model, False, input_ids=x, **mask)[0, :_FIRST_DOCUMENT] for x in (other, ids))
+    return not _errors(found, expected).median() > 1e-5
 
 
 def _masks_agree(root: nn.Module, model: Any, ids: Tensor) -> bool:
     padding = torch.ones_like(ids)
     padding[:, :2] = 0
     for inputs in ({"input_ids": ids}, {"input_ids": ids, "attention_mask": padding}):
-        ours, theirs = (_logits(root, model, static, **inputs)[:, 2:] for static in (True, False))
+        ours, theirs = (_logits(root, model, static, **inputs)[:, 1:] for static in (True, False))
         if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True):
             return False
     return True
 
 
-def _separates_documents(root: nn.Module, model: Any, ids: Tensor, static: bool) -> bool:
+def _separates_documents(root: nn.Module, model: Any, ids: Tensor, static: bool, tolerated: float) -> bool:
     """A document's logits must depend neither on the document before it nor on its place in the row."""
     first, second = ids[:, :_FIRST_DOCUMENT], ids[:, _FIRST_DOCUMENT:]
 
@@ -108,15 +126,55 @@ def _separates_documents(root: nn.Module, model: Any, ids: Tensor, static: bool)
     if not torch.allclose(usual, other_neighbour, rtol=tolerance, atol=tolerance, equal_nan=True):
         return False
     # In another place, attention adds in another order. The median passes over a token that a router then sent astray.
-    error = (packed(second, first)[:, :-_FIRST_DOCUMENT] - usual).norm(dim=-1) / usual.norm(dim=-1)
-    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled(ids.device.type) and not _casts(root)
-    return not error.median() > (1e-3 if is_fp32 else 5e-2)
+    return not _errors(packed(second, first)[:, :-_FIRST_DOCUMENT], usual).median() > tolerated
 
 
-def _casts(root: nn.Module) -> bool:
-    return any(module.weight.dtype != torch.float32 for module in root.modules() if isinstance(module, nn.Linear)) or (
-        _compat.has_autocast_wrapper(root)
-    )
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def _joining(root: nn.Module, model: Any, ids: Tensor, tolerated: float) -> dict[str, bool]:
+    """A row that is padded on the left, and its tokens in a joined row after the last padding token."""
+    places = torch.arange(_TOKENS, device=ids.device)
+    real = (places >= _FIRST_DOCUMENT).unsqueeze(0)
+    expected = _logits(root, model, True, input_ids=ids, attention_mask=real.long())[0, _FIRST_DOCUMENT - 1 :]
+    offsets = torch.tensor([0, 2, 3, _TOKENS, _TOKENS], dtype=torch.int32, device=ids.device)
+    layout = {"segment_offsets": offsets, "longest_segment": places.bool(), "blind_tokens": places[None] == 2}
+    # The right positions change nothing in the padded row, in any precision. RoBERTa's are neither of these.
+    for counts in (False, True):
+        positions = (real.cumsum(dim=1) - 1).clamp(min=0) if counts else places[None]
+        told = _logits(root, model, True, input_ids=ids, attention_mask=real.long(), position_ids=positions)
+        if not _errors(told[0, _FIRST_DOCUMENT:], expected[1:]).median() > 1e-6:
+            break
+    else:
+        return {}
+    with attention.static_masks(model, {"input_ids": ids}, layout) as arguments:
+        logits = root(**arguments, position_ids=positions, use_cache=False).logits.float()
+    errors = _errors(logits[0, _FIRST_DOCUMENT - 1 :], expected)
+    joins = not errors[1:].median() > tolerated
+    return {
+        "joins": joins,
+        "joins_blind": joins and not counts and bool(errors[0] <= tolerated),
+        "counts_positions": counts,
+    }
+
+
+def _compute_dtype(root: nn.Module, model: Any, ids: Tensor) -> torch.dtype:
+    """A prepared model turns autocast on inside its own forward, so it is asked there."""
+    kind, found = ids.device.type, []
+
+    def note(*_: Any) -> None:
+        found.append(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype)
+
+    with model.get_output_embeddings().register_forward_pre_hook(note):
+        root(input_ids=ids, use_cache=False)
+    return found[0]
+
+
+def _kernel_works(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return joined_attention.works(heads, getattr(config, "num_key_value_heads", None) or heads, width, dtype, device)
 
 
 def _longest_packed_row(config: Any) -> float:
@@ -171,7 +229,27 @@ def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
         ids = (torch.arange(_TOKENS, device=device) * 7 + 5).unsqueeze(0) % model.config.get_text_config().vocab_size
         rule, why_not = _attempt(_find_rule, root, model, ids) or (None, "its output projection cannot be taken over")
         config = model.config.get_text_config()
+        dtype = _attempt(_compute_dtype, root, model, ids) or model.dtype
+        tolerated, longest = 1e-3 if dtype == torch.float32 else 5e-2, _longest_packed_row(config)
         with _short_windows(config):
             static = attention.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids))
-            separates = bool(_attempt(_separates_documents, root, model, ids, static))
-        return Abilities(rule, why_not, static, separates, _longest_packed_row(config))
+            separates = bool(_attempt(_separates_documents, root, model, ids, static, tolerated))
+            may_join = static and separates and longest == math.inf and attention.implementation_of(config) == "sdpa"
+            may_join = may_join and device.type in ("cpu", "cuda") and _attempt(_kernel_works, config, dtype, device)
+            joining = (may_join and _attempt(_joining, root, model, ids, tolerated)) or {}
+        causal = bool(joining.get("joins")) or bool(_attempt(_is_causal, root, model, ids))
+        real = (torch.arange(_TOKENS, device=device) >= _FIRST_DOCUMENT).long()[None]
+        blind = bool(_attempt(functools.partial(_is_causal, attention_mask=real), root, model, ids))
+        plain = rule is not None and bool(_attempt(_adds_nothing, root, model, ids))
+        return Abilities(
+            rule,
+            why_not,
+            static,
+            separates,
+            longest,
+            only_labels_count=plain,
+            is_causal=causal,
+            blind_is_causal=blind,
+            dtype=dtype,
+            **joining,
+        )

@@ -73,6 +73,7 @@ class Loader:
     rank: int = 0
     processes: int = 1
     device: torch.device | None = None
+    documents_apart: bool = False  # in plain text, whose rows hold documents joined by EOS
 
     @property
     def rows_per_update(self) -> int:
@@ -114,9 +115,12 @@ class Loader:
     def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
         data = self.data
         for shared in _groups(rows, self.batch_size * self.processes):
-            yield collate(
-                shared[self.rank :: self.processes], self.batch_size, data.block_size, data.pad_id, data.packed
-            )
+            rows_here = shared[self.rank :: self.processes]
+            if self.documents_apart:
+                rows_here = [
+                    [piece for stretch in row for piece in _documents(stretch, data.pad_id)] for row in rows_here
+                ]
+            yield collate(rows_here, self.batch_size, data.block_size, data.pad_id, data.packed or self.documents_apart)
 
     @property
     def _on_gpu(self) -> bool:
@@ -130,6 +134,12 @@ class Loader:
 
     def _to_device(self, batch: Batch) -> Batch:
         return {name: tensor.to(self.device, non_blocking=self._on_gpu) for name, tensor in batch.items()}
+
+
+def _documents(stretch: np.ndarray, eos: int) -> Iterator[np.ndarray]:
+    """Cut after each EOS. A document's first token loses its label, since nothing before it can be seen."""
+    for piece in np.split(stretch, np.flatnonzero(token_ids(stretch[:-1]) == eos) + 1):
+        yield np.concatenate([~token_ids(piece[:1]), piece[1:]])
 
 
 def _groups(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:

@@ -39,7 +39,7 @@ class Evaluator:
     loader: Loader
     options: Options
     state: RunState
-    step: Any = None  # given the training step, the model runs in the memory that its graphs keep
+    step: Any = None  # given the training step, evaluation is compiled, unpadded, and runs in its graphs' memory
 
     def _aside(self, function: Callable[[], T]) -> T:
         return function() if self.step is None else self.step.run_aside(function)
@@ -81,8 +81,11 @@ class Evaluator:
     def _loss(self) -> float:
         """The mean over all held-out label tokens."""
 
+        def loss_of(batch: Any) -> Any:
+            return causal_lm_loss(self.model, batch) if self.step is None else self.step.evaluate(batch, causal_lm_loss)
+
         def losses() -> list[tuple[float, float]]:
-            results = [causal_lm_loss(self.model, batch) for batch in self.loader.held_out()]
+            results = list(map(loss_of, self.loader.held_out()))
             # Read only now, so that the device is never left waiting.
             return [(float(result.loss), float(torch.as_tensor(result.weight))) for result in results]
 

@@ -9,6 +9,7 @@ from ..data import Encoder, Files, Loader, PythonDocs, Source, Splits, open_data
 from .errors import RecipeError
 from .models import choose_block_size, vocabulary_size
 from .options import Options
+from .released import continues_released_run
 
 
 def open_sources(options: Options) -> tuple[Source, Source | None]:
@@ -58,9 +59,14 @@ def load_data(
     )
 
 
+def documents_apart(options: Options, data: Splits) -> bool:
+    """Whether attention stops at the borders of the documents in plain text. Version 0.1.0 ignored the flag there."""
+    return options.packing == "on" and not data.chat and not continues_released_run(options)
+
+
 def keep_examples_apart(options: Options, data: Splits, model: Any) -> None:
     """Undo the packing if this model would leak between examples. Finding that out takes its real weights."""
-    if data.packed and not supports_packing(model, data.block_size):
+    if (data.packed or documents_apart(options, data)) and not supports_packing(model, data.block_size):
         if options.packing == "on":
             raise RecipeError("this model would let packed examples see each other; pass --packing off")
         data.lay_out(pack=False)
@@ -70,9 +76,14 @@ def count_updates(options: Options, loader: Loader) -> int:
     return options.max_train_steps or options.num_train_epochs * loader.updates_per_epoch
 
 
-def make_loaders(options: Options, data: Splits, accelerator: Accelerator) -> tuple[Loader, Loader]:
+def make_loaders(
+    options: Options, data: Splits, accelerator: Accelerator, on_host: bool = False
+) -> tuple[Loader, Loader]:
     """Return this process's loaders for training and for evaluation."""
-    place = (options.seed, accelerator.process_index, accelerator.num_processes, accelerator.device)
+    apart = documents_apart(options, data)
+    # With `on_host`, batches that the step unpads stay on the host until it has done so.
+    device = None if on_host and (data.chat or apart) else accelerator.device
+    place = (options.seed, accelerator.process_index, accelerator.num_processes, device, apart)
     return (
         Loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),
         Loader(data, options.per_device_eval_batch_size, 1, *place),

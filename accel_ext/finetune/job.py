@@ -38,7 +38,7 @@ class Job:
         with torch.device("meta"):
             self.skeleton = adapt(models.build_model(options, self.config), options)
         self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started)
-        self.loader, self.held_out = inputs.make_loaders(options, self.data, self.accelerator)
+        self.loader, self.held_out = inputs.make_loaders(options, self.data, self.accelerator, on_host=True)
         self.notes: list[str] = []
 
     @property
@@ -49,7 +49,10 @@ class Job:
     @property
     def step_options(self) -> dict[str, Any]:
         """The keywords of `make_step` that the options set."""
-        return {"max_grad_norm": self.options.max_grad_norm or None, **step_modes(self.options)}
+        chosen: dict[str, Any] = {"max_grad_norm": self.options.max_grad_norm or None, **step_modes(self.options)}
+        if not (self.data.chat or self.loader.documents_apart):
+            chosen["prepare_batch"] = lambda model, batch: batch  # one short batch in an epoch is not worth a compile
+        return chosen
 
     def _notes_on(self, model: nn.Module) -> list[str]:
         return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]

@@ -66,7 +66,7 @@ class Options:
     no_keep_linebreaks: bool = _option(False, truth, "remove the line breaks of text files")
     parse_special_tokens: bool = _option(False, truth, "read text such as <|endoftext|> as that special token")
     block_size: int | None = _option(None, integer(2, 2**24), "tokens per row (default: 1024, or the model's context)")
-    packing: str = _option("auto", _SWITCH, "put several chat examples in a row")
+    packing: str = _option("auto", _SWITCH, "put several chat examples in a row; on also keeps plain documents apart")
     streaming: bool = _option(False, truth, "tokenise while training, with no cache", fixed=True)
     cache_dir: str | None = _option(None, str, "where tokens are kept (default: in the datasets cache)")
     overwrite_cache: bool = _option(False, truth, "tokenise again")

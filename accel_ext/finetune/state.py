@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, is_initialized
 
 from ..data import Loader, Position, Splits
 from .errors import RecipeError
-from .inputs import count_updates
+from .inputs import count_updates, documents_apart
 from .options import Options
 from .released import RULES, continues_released_run
 
@@ -28,6 +28,7 @@ class Settings(dict[str, str]):
         values |= {"--block_size": data.block_size, "--packing": data.packed, _DATA: data.digest, _LABELS: 2}
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
+        values |= {"--packing": True} if documents_apart(options, data) else {}
         values |= {} if continues_released_run(options) else {RULES: 2}
         super().__init__({name: json.dumps(value) for name, value in values.items()})
         self._options, self._data = options, data

@@ -39,6 +39,7 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
         counts = f"{name}: {tally.documents:,} {noun}, {tally.tokens:,} tokens{trained}{origin}"
         lines.append(labelled("data", "\n".join([counts, *tally.remarks()])))
     layout = "packed" if data.packed else "one example each" if data.chat else "documents joined with EOS"
+    layout += " and kept apart" * loader.documents_apart
     rows = f"{len(data.train):,} to train on{' so far' * data.streaming}, {data.held_out_count:,} held out"
     lines.append(labelled("rows", f"{rows}; {data.block_size} tokens, {layout}; {data.train.fill:.1%} real tokens"))
     epochs = "" if data.streaming else f" ({updates / loader.updates_per_epoch:.2f} epochs)"

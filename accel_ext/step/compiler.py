@@ -15,6 +15,8 @@ from torch import nn
 from .. import _compat
 from .._swap import Swap
 from ..capture import location
+from ..capture.audit import tensors_in
+from ..capture.inputs import Ragged
 from ..errors import CaptureError, in_one_line
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
@@ -50,6 +52,7 @@ class Compiler:
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._settings = _compat.compiler_settings()
         self._warned = False
+        self.ragged_length: int | None = None  # of the batch that is running, if the next may have another
         self.failure: str | None = None
         self.graph_breaks: dict[str, str] = {}
         self.recompiles: list[tuple[str, str]] = []
@@ -88,9 +91,12 @@ class Compiler:
             )
         return self._compiled[key]
 
-    def _guarded(self, entry: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _guarded(self, entry: Forward, function: Forward, is_ours: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self.failure is not None:
             return function(*args, **kwargs)
+        if self.ragged_length is not None and not is_ours:
+            for tensor in tensors_in(args, kwargs, [list(x.values()) for x in args if isinstance(x, Ragged)]):
+                _compat.mark_length_dynamic(tensor, self.ragged_length)
         try:
             return entry(function, *args, **kwargs)
         except _compat.dynamo_error() as error:
@@ -104,7 +110,7 @@ class Compiler:
         if function not in self._compiled:
             dynamic = None if location_of is None else self._plugin.dynamic  # our kernels mark their own dimensions
             self._entry(function, function.__name__, location.of_function(location_of or function), dynamic)
-        return functools.partial(self._guarded, self._compiled[function], function)
+        return functools.partial(self._guarded, self._compiled[function], function, location_of is None)
 
     def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[Swap]:
         """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""
@@ -116,7 +122,7 @@ class Compiler:
                 if region not in swaps:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
                 entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
-                swaps[region] = functools.partial(self._guarded, entry, region.forward)
+                swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
             # Traced from the loss, the model's loop would unroll into one graph of every block.
             forward = model.forward
             for adapter in FORWARD_ADAPTERS:

@@ -41,6 +41,8 @@ class Promises(NamedTuple):
     is_finite_without_weight: bool = False
     # Of the modules that it runs, the linear layers whose weights nothing writes to or differentiates by.
     untouched_layers: Callable[[Sequence[nn.Module]], list[nn.Module]] = lambda modules: []
+    # The `prepare_batch` of `make_step`, unless the user gives one.
+    prepare_batch: Callable[[Any, Any], Any] = lambda model, batch: batch
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)

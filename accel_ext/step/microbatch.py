@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from accelerate import Accelerator
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import Swap, swapped
 from ..capture import location
-from ..capture.inputs import map_tensors
+from ..capture.inputs import Ragged, map_tensors
 from ..capture.python_state import PythonState
 from ..optim.loop import StockLoop
 from ..precision import bridges
@@ -20,6 +20,16 @@ from .context import StepContext, promises_of, running
 from .half_copies import HalfCopies
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
+
+# Each gives attributes to replace while a captured step's Python runs, so that a library reads nothing from the device.
+SWAPS_WHEN_CAPTURED: list[Callable[[Sequence[nn.Module]], list[Swap]]] = []
+
+# Each gives attributes to replace while a loss runs on a ragged batch. It is given the models that the loss can reach.
+SWAPS_WHEN_RAGGED: list[Callable[[Sequence[nn.Module]], list[Swap]]] = []
+
+
+def _for_ragged(batch: Batch, models: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    return swapped(swap for swaps in SWAPS_WHEN_RAGGED if isinstance(batch, Ragged) for swap in swaps(models))
 
 
 def _as_weighted(result: object) -> WeightedLoss:
@@ -71,6 +81,7 @@ class MicroBatch:
         """After a change to the models. `others` are the trainable parameters that this step does not update."""
         self._swaps = [(m, _compat.COMPILED_CALL, None) for m in state.modules if _compat.is_compiled_in_place(m)]
         self._swaps += [(control, "uncached", True) for control in bridges.autocast_controls(state.modules)]
+        self._swaps += [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
         self._roots = state.roots
         self._forwards: list[Swap] | None = None
         self._others = () if self._window.reducer.is_sharded else others
@@ -109,7 +120,7 @@ class MicroBatch:
                 parameter.grad = gradient
 
     @contextlib.contextmanager
-    def _surroundings(self, real: bool) -> Iterator[None]:
+    def _surroundings(self, batch: Batch, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
             self._forwards = compiler.forward_swaps(self._roots, self._captured)
@@ -120,6 +131,7 @@ class MicroBatch:
             swapped(self.copies.swaps() if real else ()),
             swapped(self._swaps + (self._forwards or [] if compiler else [])),
             compiler.active() if compiler else contextlib.nullcontext(),
+            _for_ragged(batch, self._roots),
             stack,
         ):
             yield
@@ -137,24 +149,45 @@ class MicroBatch:
         self.window_is_whole = False
         return buffer
 
+    def _compiled_for(self, loss_fn: LossFunction, batch: Batch) -> LossFunction:
+        if self._compiler is None:
+            return loss_fn
+        self._compiler.ragged_length = batch.length if isinstance(batch, Ragged) else None
+        if promises_of(loss_fn).compiles_itself:
+            return loss_fn
+        return functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
+
+    def evaluate(self, batch: Batch, loss_fn: LossFunction | None, state: PythonState) -> WeightedLoss:
+        """The forward pass alone, compiled, in whatever mode the models are. The window is not touched."""
+        compiler, loss_fn = self._compiler, self._compiled_for(loss_fn or self._loss_fn, batch)
+        swaps = [(m, _compat.COMPILED_CALL, None) for m in state.modules if _compat.is_compiled_in_place(m)]
+        with (
+            running(StepContext(compiler)),
+            swapped(swaps),
+            _for_ragged(batch, state.roots),
+            swapped(compiler.forward_swaps(state.roots, self._captured) if compiler else []),
+            compiler.active() if compiler else contextlib.nullcontext(),
+            torch.no_grad(),
+            self._autocast(),
+        ):
+            return _as_weighted(loss_fn(self.model, batch))
+
     def forward_only(self, batch: Batch) -> None:
         """Uncompiled, for an audit or a diagnosis."""
         keeps_graph = not self._promises.is_the_chunked_loss  # another loss may differentiate inside itself
-        with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
+        with self._surroundings(batch, real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self.model, map_tensors(lambda tensor: tensor, batch))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], list[int]]:
         """Add the batch's gradients to the window. Returns the loss, the metrics and who got a gradient."""
-        window, loss_fn = self._window, self._loss_fn
+        window, loss_fn = self._window, self._compiled_for(self._loss_fn, batch)
         self.window_is_whole = self.ran = True
-        if self._compiler is not None and not self._promises.compiles_itself:
-            loss_fn = functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
         window.loss_scale.latch(window.scale, window.total)
         self.copies.inside_micro_batch()
         for store in window.stores:
             store.gradients.before_forward()
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
-        with self._surroundings(real=True), torch.enable_grad():
+        with self._surroundings(batch, real=True), torch.enable_grad():
             with self._autocast():
                 result = _as_weighted(loss_fn(self.model, batch))
             if self._compiler is not None:

@@ -26,7 +26,7 @@ from .context import promises_of
 from .edits import EditWatcher
 from .microbatch import MicroBatch
 from .modes import resolve_modes
-from .types import Batch, LossFunction, StepOutput, StepStats
+from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
 from .window import Window, active_loader_has_ended
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ class Step:
         max_grad_norm: float | None,
         compile: bool | None,
         capture: bool | None,
+        prepare_batch: Callable[[Any, Batch], Batch] | None,
     ) -> None:
         arguments.refuse_unsupported(accelerator, max_grad_norm)
         model, ddp = arguments.unwrap(model)
@@ -63,6 +64,9 @@ class Step:
         self._optimizers = arguments.prepared_optimizers(accelerator, optimizer)
         self.schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
         self.stats = StepStats()
+        if prepare_batch is not None and not callable(prepare_batch):
+            raise TypeError(f"prepare_batch must be a function of the model and the batch, not {prepare_batch!r}.")
+        self._prepare_batch, self._usual_preparation = prepare_batch, promises_of(loss_fn).prepare_batch
 
         device, plugin, where = accelerator.device, accelerator.state.dynamo_plugin, location.of_function(loss_fn)
         reducer = reducer_for(accelerator, model, ddp)
@@ -112,12 +116,27 @@ class Step:
         self._window.adopt_gradients()
         return self._update()
 
+    def evaluate(self, batch: Batch, loss_fn: LossFunction | None = None) -> WeightedLoss:
+        """The loss of a batch, with no gradients and no update. It is prepared and compiled as a training batch is.
+
+        Call `model.eval()` first, as with any evaluation, and `model.train()` afterwards. `loss_fn` replaces the
+        step's own loss, and with it the default `prepare_batch`.
+        """
+        return self._micro_batch.evaluate(self._prepared(batch, loss_fn), loss_fn, self._edits.python_state)
+
+    def _prepared(self, batch: Batch, loss_fn: LossFunction | None = None) -> Batch:
+        """A batch that is still on the host is prepared there, where reading it costs nothing."""
+        prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
+        batch = prepare(self._micro_batch.model, batch)
+        if self._accelerator.device_placement and (device := self._window.device).type != "cpu":
+            batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), batch)
+        return batch
+
     def _accumulate(self, batch: Batch, last: bool) -> tuple[Tensor, dict[str, Tensor]]:
         accelerator, window, micro_batch, graphs = self._accelerator, self._window, self._micro_batch, self._graphs
-        if window.is_full and window.calls >= accelerator.gradient_state.num_steps:
+        if window.calls and window.is_full and window.calls >= accelerator.gradient_state.num_steps:
             raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
-        if accelerator.device_placement and (device := window.device).type != "cpu":
-            batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), batch)
+        batch = self._prepared(batch)
         micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
         try:
             if change := self._edits.change():

@@ -87,7 +87,7 @@ def train_beside_a_plain_loop(family, overrides, batches, device, mode="compile"
         enable_activation_checkpointing(model)
     accelerator = accelerator_on(device, "fp16", inductor=device == "cuda")
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
-    step = accelerator.make_step(causal_lm_loss, model, optimizer, **MODES[mode])
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, prepare_batch=lambda _, batch: batch, **MODES[mode])
     torch.manual_seed(0)
     outputs = [step(batch) for batch in batches]
     assert [out.loss.item() for out in outputs] == pytest.approx(losses, rel=1e-3)

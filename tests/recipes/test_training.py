@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import clm
-from tests.data.support import CLEAN_TEXT, chats, make_tokenizer, write_jsonl
+from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, chats, make_tokenizer, write_jsonl
 from tests.recipes import released_clm
 from tests.recipes.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
 
@@ -147,14 +147,14 @@ def test_an_adapter_and_a_merged_model_both_hold_what_was_trained(family, recipe
 
 
 @pytest.mark.parametrize(("precision", "half"), [("bf16", "bfloat16"), ("fp16", "float16")])
-def test_lora_has_a_half_base_fp32_adapters_and_one_graph(precision, half, recipe, chat_file, tmp_path):
+def test_lora_has_a_half_base_fp32_adapters_and_is_replayed(precision, half, recipe, chat_file, tmp_path):
     start = save_model(tmp_path / "start", dtype=torch.bfloat16)
     options = {"lora_rank": 4, "lora_modules_to_save": "lm_head", "mixed_precision": precision, "max_train_steps": 8}
     options |= {"model_name_or_path": start, "train_file": chat_file, "block_size": 128}
     run = recipe(capture="on", **options)
     assert f"frozen in {half}" in run.out and "trainable in float32" in run.out
     assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
-    assert run.results["step_stats"]["captures"] == 2 and run.results["step_stats"]["replays"] >= 4
+    assert run.results["step_stats"]["replays"] >= 4
     assert_same_run(run, recipe("eager", **options))
 
 
@@ -239,3 +239,14 @@ def test_a_copy_of_the_released_recipe_still_trains_the_same(recipe, monkeypatch
     ours = recipe("ours")
     monkeypatch.setattr(clm, "main", released_clm.main)
     assert_same_run(recipe("copy"), ours)
+
+
+def test_packing_on_keeps_the_documents_of_plain_text_apart(recipe, llama, tmp_path):
+    texts = [" ".join(row.split()[:5]) for row in CLEAN_ROWS[:4]]
+    held_out = write_jsonl(tmp_path / "held.jsonl", [{"text": text} for text in texts])
+    flags = {"train_file": ODD_FILES / "clean.jsonl", "validation_file": held_out, "block_size": 128}
+    apart, joined = recipe("apart", packing="on", **flags), recipe("joined", **flags)
+    tokenizer, model = AutoTokenizer.from_pretrained(llama), AutoModelForCausalLM.from_pretrained(llama)
+    alone = mean_loss(model, [([*tokenizer(text).input_ids, tokenizer.eos_token_id],) * 2 for text in texts]).item()
+    assert apart.results["initial_eval_loss"] == pytest.approx(alone, rel=1e-5) != joined.results["initial_eval_loss"]
+    assert "kept apart" in apart.out

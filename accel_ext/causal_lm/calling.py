@@ -1,0 +1,212 @@
+"""Calling a causal language model on a batch, with our masks and with its head taken over."""
+
+import contextlib
+import functools
+import inspect
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .. import _compat
+from ..precision.bridges import is_kept_in_fp32
+from . import attention, joined_attention
+from .chunked import IGNORED, Head
+from .intercept import HeadCall, intercepted, no_logits
+from .probe import Abilities, abilities
+
+_ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
+_warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+@functools.cache
+def _forward_arguments(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters).union(_ALWAYS_PASSED) - {"labels", "use_cache"}
+
+
+class Model(NamedTuple):
+    """A model as the user gave it, and what is known about it."""
+
+    given: nn.Module
+    root: nn.Module  # without its DDP or compile wrapper
+    inner: Any  # the transformers model: `root` itself, or the one inside peft's wrapper. None if there is none.
+    able: Abilities
+    device: torch.device
+
+    @property
+    def _config(self) -> Any:
+        return self.inner.config.get_text_config()
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether it adds a router's loss, in which every real token counts and no padding does."""
+        return bool(getattr(self._config, "output_router_logits", False))
+
+    @property
+    def acts_on_whole_rows(self) -> bool:
+        """Activated LoRA starts at a row's last invocation, and NEFTune scales its noise by the row's length."""
+        adapters = getattr(self.root, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            return True
+        with contextlib.suppress(NotImplementedError):
+            return self.inner.training and hasattr(self.inner.get_input_embeddings(), "neftune_noise_alpha")
+        return False
+
+    @property
+    def window(self) -> float:
+        return getattr(self._config, "sliding_window", None) or math.inf
+
+    @property
+    def context(self) -> float:
+        limit = getattr(self._config, "max_position_embeddings", None) or getattr(self._config, "max_seq_len", None)
+        return max(limit or 0, 0) or math.inf
+
+    @property
+    def longest_unaffected_row(self) -> float:
+        """Past this length, dynamic RoPE chooses its frequencies by the last position, even if that is padding."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
+        changing = (kind for kind in kinds if kind.get("rope_type") in ("dynamic", "longrope"))
+        return min((kind.get("original_max_position_embeddings", self.context) for kind in changing), default=math.inf)
+
+    @property
+    def uses_sdpa(self) -> bool:
+        return attention.implementation_of(self.inner.config) == "sdpa"
+
+    @property
+    def in_half(self) -> bool:
+        return self.able.dtype != torch.float32
+
+    def can_join(self) -> bool:
+        dropout = self.inner.training and attention.has_dropout(self._config)
+        return self.able.joins and not (dropout and joined_attention.pays_for_the_longest(self.device, self.in_half))
+
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of the batch that the model takes."""
+        accepted = _forward_arguments(type(self.inner or self.root).forward)
+        return {key: value for key, value in batch.items() if key in accepted and value is not None}
+
+    @contextlib.contextmanager
+    def masks_for(self, batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yields the arguments with which to call the model."""
+        inputs, able = self.inputs(batch), self.able
+        mask = inputs.get("attention_mask")
+        is_usual = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
+        static = able.static_masks and is_usual
+        # transformers' own masks look for packed documents only when they are given no attention_mask.
+        separates = able.separates_documents and (static or mask is None)
+        separates = separates and inputs["input_ids"].shape[1] <= able.longest_packed_row
+        if "segment_offsets" in batch:  # `unpad` may have joined it for another model, such as the policy
+            takes_it = able.joins or (static and separates and not self.uses_sdpa)
+            if not takes_it or ("blind_tokens" in batch and not able.joins_blind):
+                raise ValueError(
+                    f"The batch was unpadded for another model, and {type(self.root).__name__} would give it another "
+                    "result. Load both with one attn_implementation, or call unpad with this model."
+                )
+        if "position_ids" in inputs and self.inner is not None and is_usual and not separates:
+            _refuse_leaky_packing(inputs, self.inner)
+        with (
+            attention.static_masks(self.inner, inputs, batch) if static else contextlib.nullcontext(inputs) as arguments
+        ):
+            yield arguments
+
+    def with_head_replaced(self, batch: Mapping[str, Any], loss: Callable[[Tensor, Head], Tensor]) -> Tensor:
+        """Run the model with `loss(hidden_states, head)` in place of its head and its cross-entropy.
+
+        The hidden states are `[tokens, width]`, for the positions of `targets_of(batch)`. Returns the model's loss.
+        """
+        layer, places = self.inner.get_output_embeddings(), batch.get("label_places")
+        own_forward, in_fp32 = layer.forward, is_kept_in_fp32(layer)
+
+        def loss_function(call: HeadCall, _: Tensor) -> Tensor:
+            assert call.hidden is not None and self.able.rule is not None
+            hidden, kind = call.hidden.flatten(0, -2), call.hidden.device.type
+            dtype = hidden.dtype if call.weight is None else torch.promote_types(hidden.dtype, call.weight.dtype)
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and not in_fp32 else dtype
+            head = Head(
+                call.weight, call.bias, own_forward, self._config.vocab_size, self.able.rule, dtype, places is not None
+            )
+            hidden = hidden if places is None else hidden.index_select(0, places.to(hidden.device))
+            return loss(hidden, head).clone()  # a model may add its auxiliary loss in place
+
+        # A compile wrapper from `prepare` would trace the swapped-in functions anew on every call.
+        with self.masks_for(batch) as arguments, intercepted(self.inner, no_logits, loss_function):
+            model = _compat.without_compile_wrapper(self.given)
+            return model(**arguments, labels=batch["labels"], use_cache=False, return_dict=True).loss
+
+    def whole_logits(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """For a model whose head cannot be replaced: `[rows * tokens, vocabulary]`, and its own loss if it has one."""
+        root, labels = self.root, batch["labels"]
+        with self.masks_for(batch) as inputs:
+            if root not in _warned:
+                _warned.add(root)
+                warnings.warn(
+                    f"causal_lm_loss falls back to the full logits for {type(root).__name__}, because "
+                    f"{self.able.why_not_chunked}. The result is right, but takes more memory.",
+                    stacklevel=4,
+                )
+            if hasattr(root, "config") and (isinstance(root, PreTrainedModel) or hasattr(root, "get_base_model")):
+                output = self.given(**inputs, labels=labels, use_cache=False, return_dict=True)
+            else:
+                output = self.given(inputs["input_ids"], **{k: v for k, v in inputs.items() if k != "input_ids"})
+        fields = output if isinstance(output, Mapping) else vars(output) if hasattr(output, "logits") else {}
+        logits = fields.get("logits", output[0] if isinstance(output, tuple) else output)
+        return logits[:, -labels.shape[1] :].flatten(0, 1), fields.get(
+            "loss"
+        )  # prompt tuning puts its own tokens first
+
+
+def inspect_model(model: nn.Module, device: torch.device | None = None) -> Model:
+    """The first time, this runs the model on a few tokens."""
+    # Unwrapping walks every submodule, and a step has already done it.
+    is_plain = isinstance(model, PreTrainedModel) or hasattr(type(model), "get_base_model")
+    inner = root = model if is_plain else extract_model_from_parallel(model, keep_torch_compile=False)
+    if hasattr(root, "get_base_model") and not getattr(root, "active_peft_config").is_prompt_learning:  # noqa: B009
+        inner = root.get_base_model()  # type: ignore[operator]
+    device = device or next(model.parameters()).device
+    if not isinstance(inner, PreTrainedModel) or inner.get_output_embeddings() is None:
+        return Model(model, root, None, Abilities(None, "it is not a plain transformers model", False, False), device)
+    return Model(model, root, inner, abilities(root, inner, device), device)
+
+
+def checked(model: nn.Module, batch: Mapping[str, Any], caller: str) -> Model:
+    if not isinstance(batch, Mapping) or "input_ids" not in batch or "labels" not in batch:
+        found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+        raise ValueError(f"{caller} needs a batch with input_ids and labels, but got {found}.")
+    if batch["input_ids"].ndim != 2 or batch["labels"].shape != batch["input_ids"].shape:
+        raise ValueError(
+            f"input_ids and labels must both be [batch, tokens], with labels unshifted, but they are "
+            f"{tuple(batch['input_ids'].shape)} and {tuple(batch['labels'].shape)}."
+        )
+    return inspect_model(model, batch["input_ids"].device)
+
+
+def all_targets(batch: Mapping[str, Any]) -> Tensor:
+    """For each position, flat, the label that it predicts."""
+    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten().long()
+
+
+def targets_of(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
+    """The same for the positions that the head runs on. Also, after `unpad`, whether those still cover every label."""
+    targets, places = all_targets(batch), batch.get("label_places")
+    if places is None:
+        return targets, None
+    return targets[places], (targets[places] != IGNORED).sum() == (targets != IGNORED).sum()
+
+
+def _refuse_leaky_packing(inputs: dict[str, Any], model: nn.Module) -> None:
+    positions, mask = inputs["position_ids"], inputs.get("attention_mask")
+    starts = positions.expand_as(inputs["input_ids"]) == 0
+    if ((starts if mask is None else starts & mask.bool()).sum(dim=-1) > 1).any():
+        raise ValueError(
+            f"The batch packs several documents in a row, but {type(model).__name__} would let them see each other"
+            f"{' when given an attention_mask' if mask is not None else ''}, or treat them by their place in it. "
+            "Use one document per row."
+        )
