@@ -13,9 +13,10 @@ import accelerate
 import torch
 import transformers
 from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
+from torch.nn.utils.rnn import pad_sequence
 
 import accel_ext
-from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
+from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, unpad
 from accel_ext.finetune.hardware import flops_per_token
 
 from . import turns
@@ -61,24 +62,67 @@ def ours(
     capture: bool,
     layout: str = "fp32",
     checkpointing: bool = False,
+    **options: Any,
 ) -> Any:
     if checkpointing:
         enable_activation_checkpointing(model)
     policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
     accelerator = accel_ext.Accelerator(**_arguments(work), precision_policy=policy)
     model, optimizer = accelerator.prepare(model, _adamw(model))
-    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=CLIP, compile=compile, capture=capture)
+    step = accelerator.make_step(
+        options.pop("loss_fn", causal_lm_loss),
+        model,
+        optimizer,
+        max_grad_norm=CLIP,
+        compile=compile,
+        capture=capture,
+        **options,
+    )
     for batch in work.batches():
         if (out := step(batch)).updated:
             tick(out.loss, out.grad_norm)
     return step
 
 
-def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bool = False) -> None:
+def _wrapped(model: Any, batch: Any) -> accel_ext.WeightedLoss:
+    result = causal_lm_loss(model, batch)
+    return accel_ext.WeightedLoss(result.loss + 0 * result.metrics["accuracy"], result.weight)
+
+
+def _flattened(batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The batch that TRL's padding-free collator makes of the same examples."""
+    real = batch["attention_mask"].bool()
+    fields = {"input_ids": batch["input_ids"], "labels": batch["labels"], "position_ids": real.cumsum(dim=1) - 1}
+    return {name: values[real][None] for name, values in fields.items()}
+
+
+def _in_bins(batch: dict[str, torch.Tensor], size: int) -> dict[str, torch.Tensor]:
+    """The same examples packed into rows of `size`, which keeps a dense mask far smaller than one long row's."""
+    real = batch["attention_mask"].bool()
+    bins: list[list[int]] = []
+    for index in real.sum(dim=1).argsort(descending=True).tolist():
+        home = next((rows for rows in bins if real[[*rows, index]].sum() <= size), None)
+        bins.append([index]) if home is None else home.append(index)
+    flat = [_flattened({name: values[rows] for name, values in batch.items()}) for rows in bins]
+    fills = {"input_ids": 0, "labels": -100, "position_ids": 0}
+    return {name: pad_sequence([row[name][0] for row in flat], True, fill) for name, fill in fills.items()}
+
+
+def trainer(
+    work: Workload,
+    model: Any,
+    tick: Tick,
+    sft: bool = False,
+    liger: bool = False,
+    layout: str = "padded",
+    **settings: Any,
+) -> None:
+    """`layout` is for chat workloads. Every layout has the same examples in each update, so the losses must agree."""
     base: Any = transformers.Trainer
     arguments: Any = transformers.TrainingArguments
     extras: dict[str, Any] = {"train_dataset": [0]}
-    options = {"use_liger_kernel": liger, "gradient_checkpointing": False}
+    options = {"use_liger_kernel": liger, "gradient_checkpointing": False} | settings
+    options = {name: value for name, value in options.items() if value is not None}
     if sft:
         import datasets
         import tokenizers
@@ -93,8 +137,10 @@ def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bo
     class Timed(base):
         def get_train_dataloader(self) -> Any:
             ones = torch.ones(work.rows, work.tokens, dtype=torch.long)
-            masks = {"attention_mask": ones} if sft and not work.packed else {}
+            masks = {"attention_mask": ones} if sft and not (work.packed or work.chat) else {}
             batches: Any = [batch | masks for batch in work.batches()]
+            if work.chat and layout != "padded":
+                batches = [_flattened(b) if layout == "flat" else _in_bins(b, work.tokens) for b in batches]
             return self.accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
 
     class Ticks(transformers.TrainerCallback):
@@ -108,7 +154,7 @@ def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bo
                 tick(None, None)
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = arguments(
+        chosen = arguments(
             output_dir=folder,
             max_steps=work.warm_up + work.updates,
             gradient_accumulation_steps=work.accumulation,
@@ -125,7 +171,7 @@ def trainer(work: Workload, model: Any, tick: Tick, sft: bool = False, liger: bo
             **{name: value for name, value in options.items() if value or sft},
         )
         optimizers = _adamw(model, fused=True), None
-        Timed(model=model, args=settings, callbacks=[Ticks()], optimizers=optimizers, **extras).train()
+        Timed(model=model, args=chosen, callbacks=[Ticks()], optimizers=optimizers, **extras).train()
 
 
 CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
@@ -135,6 +181,12 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "stock regional": functools.partial(stock, backend="inductor", use_regional_compilation=True),
     "Trainer": trainer,
     "SFTTrainer": functools.partial(trainer, sft=True),
+    "SFTTrainer, defaults": functools.partial(trainer, sft=True, gradient_checkpointing=None),
+    "SFTTrainer, padding-free": functools.partial(trainer, sft=True, layout="flat"),
+    "SFTTrainer, packed": functools.partial(trainer, sft=True, layout="bins"),
+    "SFTTrainer, compiled": functools.partial(trainer, sft=True, torch_compile=True),
+    "SFTTrainer, padding-free, compiled": functools.partial(trainer, sft=True, layout="flat", torch_compile=True),
+    "SFTTrainer, packed, compiled": functools.partial(trainer, sft=True, layout="bins", torch_compile=True),
     "Trainer with Liger": functools.partial(trainer, liger=True),
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
     "eager": functools.partial(ours, compile=False, capture=False),
@@ -142,10 +194,13 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "compile": functools.partial(ours, compile=True, capture=False),
     "capture": functools.partial(ours, compile=False, capture=True),
     "both": functools.partial(ours, compile=True, capture=True),
+    "both, padded": functools.partial(ours, compile=True, capture=True, prepare_batch=lambda model, batch: batch),
+    "both, wrapped loss": functools.partial(ours, compile=True, capture=True, loss_fn=_wrapped, prepare_batch=unpad),
     "both, compact": functools.partial(ours, compile=True, capture=True, layout="compact"),
 }
 NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
-PACKAGES = {"SFTTrainer": "trl", "Trainer with Liger": "liger_kernel"}  # left out if these are not installed
+# These are left out if the package is not installed.
+PACKAGES = {"Trainer with Liger": "liger_kernel"} | {name: "trl" for name in CONTENDERS if name.startswith("SFT")}
 
 
 class Clock:

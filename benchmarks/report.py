@@ -60,12 +60,16 @@ def disagreeing(workload: str, runs: Runs) -> list[str]:
     ]
 
 
+def _is_a_tuned_peer(name: str) -> bool:
+    return name.startswith(("stock", "SFTTrainer,")) and name not in ("stock eager", "SFTTrainer, defaults")
+
+
 def speed_table(workload: str, runs: Runs, hardware: str) -> str:
     work, finished = WORKLOADS[workload], _finished(runs)
     peak = peak_flops(hardware)
-    header = ["contender", "tokens/s", "range", "x stock eager", "x best stock compiled", "peak GiB"]
+    header = ["contender", "tokens/s", "range", "x stock eager", "x best tuned peer", "peak GiB"]
     header += ["cold start s", "warm start s", "agrees"]
-    compiled = [its for name, its in finished.items() if name.startswith("stock") and name != "stock eager"]
+    compiled = [its for name, its in finished.items() if _is_a_tuned_peer(name)]
     rows = []
     for name, its in finished.items():
         speeds, starts = ([run[key] for run in its] for key in ("tokens_per_second", "seconds_to_steady"))

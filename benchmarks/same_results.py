@@ -66,7 +66,7 @@ def digest(run: Run) -> str:
     model = transformers.LlamaForCausalLM(config)
     options = {"lr": 0.01, "weight_decay": 0.1} | ({} if run.optimizer == "AdamW" else {"momentum": 0.9})
     model, optimizer = accelerator.prepare(model, getattr(torch.optim, run.optimizer)(model.parameters(), **options))
-    modes = {"compile": run.mode in ("compile", "both"), "capture": run.mode in ("capture", "both")}
+    modes: dict[str, Any] = {"compile": run.mode in ("compile", "both"), "capture": run.mode in ("capture", "both")}
     loss_fn = wrapped if run.loss == "wrapped" else causal_lm_loss
     step = accelerator.make_step(loss_fn, model, optimizer, max_grad_norm=1.0, **modes)
 

@@ -54,6 +54,7 @@ class Workload:
     accumulation: int = 1
     packed: bool = False
     chat: bool = False  # examples of real lengths, padded to the longest of their batch
+    on_host: bool = False  # the batches are left for the step to move
     layers: int | None = None  # in place of the shape's own number
 
     @property
@@ -93,7 +94,7 @@ class Workload:
             starts, places = torch.rand(ids.shape, generator=generator) < 1 / 256, torch.arange(self.tokens)
             fields["labels"] = ids.masked_fill(starts, -100)
             fields["position_ids"] = places - (places * starts).cummax(dim=-1).values
-        fields = {name: values.to(self.device) for name, values in fields.items()}
+        fields = {name: values.to("cpu" if self.on_host else self.device) for name, values in fields.items()}
         return [{name: values[index] for name, values in fields.items()} for index in range(count)]
 
     def _padded(self, ids: torch.Tensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
@@ -103,7 +104,7 @@ class Workload:
         ids, real = ids[:, : len(places)], places < lengths
         labels = ids.masked_fill(~real | (places < prompts), -100)
         fields = {"input_ids": ids * real, "attention_mask": real.long(), "labels": labels}
-        return {name: values.to(self.device) for name, values in fields.items()}
+        return {name: values.to("cpu" if self.on_host else self.device) for name, values in fields.items()}
 
     def timed_tokens(self) -> int:
         """Padding does not count."""
@@ -132,6 +133,7 @@ WORKLOADS |= {
     "small-llama": Workload("small-llama", 4, 64, "no", 300, "cpu"),
     "distilgpt2": Workload("distilgpt2", 4, 256, "no", 5, "cpu"),
     "smollm2-cpu": Workload("smollm2", 1, 64, "no", 10, "cpu"),
+    "smollm2-chat-cpu": Workload("smollm2", 8, 512, "no", 8, "cpu", chat=True, layers=4),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),
     "smollm2-lora-bf16": Workload("smollm2", 1, 512, "bf16", 60, lora=True),

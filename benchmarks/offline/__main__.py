@@ -21,6 +21,7 @@ from ..workloads import WORKLOADS, variant
 from .cards import CARDS, build_runtime, environment
 
 SHAPES = {"smollm2": "smollm2-bf16", "gpt2": "gpt2", "qwen-0.5b": "qwen-0.5b"}
+_SMALL = {"layers": 2, "updates": 2, "rows": 2, "on_host": True}  # on the device, a batch would read as zeros
 COUNTED_ON = "sm_90"
 COUNTED = {"stock torch.compile": "stock compiled", "accel_ext": "compile"}
 
@@ -38,11 +39,14 @@ def builds(card: str, shape: str) -> Iterator[Case]:
         ways: dict[str, tuple[str, dict[str, Any]]] = {
             "fp32 masters": ("both", {}),
             "compact masters, packed": ("both, compact", {"packed": True}),
+            "padded chat": ("both", {"chat": True, "rows": 8, "tokens": 512, "updates": 16}),
         }
         if shape == "smollm2":
             ways["LoRA"] = "both", {"lora": True}
+        if shape == "smollm2" and CARDS[card].capability >= 80:
+            ways["packed, with flex attention"] = "both, padded", {"packed": True}
         for way, (contender, changes) in ways.items():
-            workload = variant(SHAPES[shape], precision=precision, layers=2, updates=2, rows=2, **changes)
+            workload = variant(SHAPES[shape], precision=precision, **_SMALL | changes)
             yield Case(card, f"{shape}, {precision}, {way}", workload, contender)
 
 

@@ -19,8 +19,11 @@ def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
     found = [line.strip() for line in lines if any(word in line for word in ("Graph break", "because", "obstacle"))]
     if not counts["kernel"]:
         found.append("attention runs on the math kernel")
-    if work.packed and torch.cuda.get_device_capability() >= (8, 0) and work.shape != "gpt2":
-        found += ["packed attention uses a dense mask"] * ("flex" not in counts["kernel"])  # GPT-2 has dropout there
+    # GPT-2 has dropout there, which only the flash kernel does by offsets.
+    joins = work.shape != "gpt2" or torch.cuda.get_device_capability() >= (8, 0)
+    if (work.packed or work.chat) and joins and not any(kind in counts["kernel"] for kind in ("by offsets", "flex")):
+        found.append("attention uses a dense mask")
+    found += [line.strip() for line in lines if work.chat and "Recompile" in line]
     return found
 
 
@@ -29,7 +32,9 @@ def count(work: Workload, contender: str) -> dict[str, Any]:
     updates: list[dict[str, Any]] = []
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         # Each of these is how Inductor, or we, announce a slower path.
-        warnings.filterwarnings("error", "(.*does not support bfloat16|Attention uses a dense|.* falls back|The step)")
+        warnings.filterwarnings(
+            "error", "(.*does not support bfloat16|Attention uses a dense|Batches keep|.* falls back|The step)"
+        )
 
         def tick(*_: Any) -> None:
             stack.close()
@@ -41,7 +46,12 @@ def count(work: Workload, contender: str) -> dict[str, Any]:
     faults = [] if step is None else fallbacks(step, work, updates[1])
     if step is not None and contender.startswith("both") and step.stats.replays < work.updates:
         faults.append(f"only {step.stats.replays} calls were replayed")
-    return {**updates[1], "built": len(described.counts.built), "faults": faults}
+    return {
+        **updates[1],
+        "reserved": torch.cuda.max_memory_reserved(),
+        "built": len(described.counts.built),
+        "faults": faults,
+    }
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from accel_ext import _compat
 from accel_ext.capture.audit import tensors_in
 from accel_ext.capture.check import Reading
-from accel_ext.causal_lm import attention, block_attention, probe
+from accel_ext.causal_lm import attention, block_attention, joined_attention, probe
 
 aten = torch.ops.aten
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
@@ -82,7 +82,10 @@ class BytesMoved(_compat.TorchDispatchMode):
         if outputs:
             counts.moved[kind] += sum(map(_size, [*(outputs if name in _LOOKUPS else inputs), *outputs]))
         if kind == "attention":
-            counts.attention.add(name.removeprefix("_scaled_dot_product_").partition("_")[0])
+            counts.attention.add(
+                name.removeprefix("_scaled_dot_product").lstrip("_").partition("_")[0]
+                + " by offsets" * ("scaled" not in name)
+            )
         return result
 
 
@@ -136,16 +139,25 @@ def install() -> None:
         fault = trial(*args)
         return None if fault and "differs" in fault else fault
 
+    kernel_trial, real_probe = joined_attention.disagreement, probe._probe
+
+    def runs_only(*args: Any) -> str | None:
+        fault = kernel_trial(*args)
+        return None if fault and "differs" in fault else fault
+
     def assumed(root: Any, model: Any, device: Any) -> probe.Abilities:
-        return probe.Abilities(probe._candidate_rules(model.config)[-1], "", attention.can_serve(model), True)
+        dtype, rule = real_probe(root, model, device).dtype, probe._candidate_rules(model.config)[-1]
+        joins = probe._kernel_works(model.config, dtype, device)
+        return probe.Abilities(rule, "", attention.can_serve(model), True, joins=joins, dtype=dtype)
 
     for owner, name, replacement in (
         (triton_helpers, "set_driver_to_gpu", lambda: None),
         (CachingAutotuner, "precompile", _build),
         (CachingAutotuner, "run", _launch),
-        # These three compare values.
+        # These compare values.
         (probe, "_probe", assumed),
         (block_attention, "_disagreement", builds_only),
+        (joined_attention, "disagreement", runs_only),
         (Reading, "is_conclusive", True),
     ):
         mock.patch.object(owner, name, replacement).start()
