@@ -43,11 +43,13 @@ class Options:
 
     # Model
     model_name_or_path: str | None = _option(None, str, f"Hub name or folder (default: {DEFAULT_MODEL})", fixed=True)
+    adapter: str | None = _option(None, str, "a LoRA adapter to carry on from: Hub name or folder", fixed=True)
     config_name: str | None = _option(None, str, "another config; with no model, train it from scratch")
     model_type: str | None = _option(None, str, "train this architecture's default config from scratch")
     tokenizer_name: str | None = _option(None, str, "another tokenizer than the model's")
     chat_template: str | None = _option(None, str, "a Jinja file to use as the chat template")
     eos_token: str | None = _option(None, str, "the token that ends a reply (default: inferred from the template)")
+    add_tokens: tuple[str, ...] = _option((), str, "new tokens for the vocabulary, such as '<think>'", fixed=True)
     trust_remote_code: bool = _option(False, truth, "run code from the model's repository")
     low_cpu_mem_usage: bool = _option(False, truth, "accepted; weights are always loaded this way")
 
@@ -98,6 +100,8 @@ class Options:
         None, one_of("no", "fp16", "bf16"), "default: the launch profile's, or else the best for the device"
     )
     master_weights: str = _option("auto", one_of("auto", "fp32", "compact"), "layout of the fp32 master weights")
+    moments: str = _option("auto", one_of("auto", "int8"), "int8 keeps AdamW's moments in 8 bits")
+    load_in_4bit: bool = _option(False, truth, "quantise the frozen base of a LoRA run to 4 bits (QLoRA)", fixed=True)
     gradient_checkpointing: bool = _option(False, truth, "recompute activations to save memory")
     compile: str = _option("auto", _SWITCH, "compile the step; auto follows the launch profile")
     capture: str = _option("auto", _SWITCH, "capture the step as a graph; auto follows the launch profile")
@@ -123,3 +127,8 @@ class Options:
     resume_from_checkpoint: str | None = _option(None, str, "a step_N folder, or latest")
     report_to: tuple[str, ...] = _option((), str, "Accelerate's trackers, such as tensorboard, or all")
     with_tracking: bool = _option(False, truth, "the same as --report_to all, unless that names some")
+
+    @property
+    def uses_lora(self) -> bool:
+        """Whether adapters train, be they new or those of `adapter`."""
+        return bool(self.lora_rank or self.adapter)
