@@ -390,6 +390,8 @@ def efficient_attention_backward(
 
 # Accelerate
 
+HOOKED_FORWARD = "_old_forward"  # where a module that has one of Accelerate's hooks keeps its own `forward`
+
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
     """The live list of prepared `models`, `optimizers`, `schedulers`, `dataloaders` or `custom_objects`."""
