@@ -22,7 +22,7 @@ from .checkpoint.weights import master_state_dict
 from .errors import PrecisionError
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
-from .optim.store import Store, why_not_compact
+from .optim.store import Store, refuse_unfit_for_int8, why_not_compact
 from .precision import bridges, casting
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
@@ -110,7 +110,8 @@ class Accelerator(accelerate.Accelerator):
         if foreign_engine(self) or is_lomo or _compat.is_prepared(optimizer):
             return super().prepare_optimizer(optimizer, device_placement=device_placement)
         with self._preparation([optimizer]):
-            store = Store(optimizer, _compat.prepared(self, "models"), self._plain_optimizers, self.is_fsdp2)
+            models, moments = _compat.prepared(self, "models"), self.precision_policy.moments
+            store = Store(optimizer, models, self._plain_optimizers, self.is_fsdp2, moments)
             placement = self.device_placement if device_placement is None else device_placement
             result = PreparedOptimizer(optimizer, placement, self.scaler, self._loop, store)
             _compat.prepared(self, "optimizers").append(result)
@@ -132,6 +133,8 @@ class Accelerator(accelerate.Accelerator):
             yield
             return
         optimizers = [*self._plain_optimizers(), *given]
+        for optimizer in given if self.precision_policy.moments == "int8" else ():
+            refuse_unfit_for_int8(optimizer, self.is_fsdp2)
         if self.is_fsdp2:
             distributed.configure_fsdp2(self.state.fsdp_plugin, self.precision_policy)
         to_cast = list(dict.fromkeys([*models, *self._precision.outdated_by(given)]))
@@ -153,8 +156,7 @@ class Accelerator(accelerate.Accelerator):
         self._precision.track()
         for optimizer in self._loop.optimizers:
             optimizer.follow_layout()
-            if optimizer.is_compact:  # later, a forward pass would be holding the weights that this moves
-                optimizer.store.refresh(weights_may_have_changed=True)
+            optimizer.build_buffers()
 
     def _compact_obstacle(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
         if self.is_fsdp2:

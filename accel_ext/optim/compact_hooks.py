@@ -1,4 +1,4 @@
-"""Hooks that keep the user's own optimizer object honest once its weights have compact masters."""
+"""Hooks that keep the user's own optimizer object honest once it has compact masters or 8-bit moments."""
 
 from typing import Any
 
@@ -9,14 +9,15 @@ from .. import _compat
 from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
+from . import int8
 
 REMAINDER = "remainder"
 
 
 def refuse_plain_step(*_: Any) -> None:
     raise PrecisionError(
-        "These weights have compact masters, which this optimizer's own step() would bypass. Step the optimizer "
-        "that prepare() returned."
+        "These weights have compact masters or 8-bit moments, which this optimizer's own step() would bypass. Step "
+        "the optimizer that prepare() returned."
     )
 
 
@@ -27,6 +28,11 @@ def _add_remainders(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainder_of(parameter).bits}
 
 
+def _widen_moments(_: Optimizer, saved: dict[str, Any]) -> None:
+    """A state dict has torch's own keys and no codes, so that any Adam can load it."""
+    saved["state"] = {index: int8.widened(state) for index, state in saved["state"].items()}
+
+
 def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
     """Each remainder that a state dict brings is added to `restored`."""
     if refuse_plain_step in _compat.step_hooks(optimizer):
@@ -34,7 +40,7 @@ def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
     withheld: dict[torch.Tensor, dict[str, Any]] = {}
 
     def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would cast the moments and remainders to the weight's half dtype."""
+        """torch would cast the moments and remainders to the weight's dtype, and move them all to its device."""
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         pairs = zip(keys, parameters_of([optimizer]), strict=False)  # torch reports a mismatch itself
         withheld.clear()
@@ -50,6 +56,7 @@ def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
         withheld.clear()
 
     optimizer.register_step_pre_hook(refuse_plain_step)
+    optimizer.register_state_dict_post_hook(_widen_moments)
     optimizer.register_state_dict_post_hook(_add_remainders)
     optimizer.register_load_state_dict_pre_hook(withhold_state)
     optimizer.register_load_state_dict_post_hook(restore_state)

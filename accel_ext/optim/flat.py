@@ -26,13 +26,17 @@ class Bucket:
 
 
 class FlatLayout:
-    """Each parameter fills whole rows of a `[rows, width]` bucket, so a row has one set of hyperparameters."""
+    """Each parameter fills whole rows of a `[rows, width]` bucket, so a row has one set of hyperparameters.
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    `block` fixes the width, for moments that have a scale for each row.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], block: int | None = None) -> None:
         self.parameters = list(parameters)
         sizes = [p.numel() for p in parameters]
         self.size = sum(sizes)
-        self.width = next((w for w in _WIDTHS if sum(-n % w for n in sizes) <= _MAX_PADDING * self.size), MIN_WIDTH)
+        widths = (w for w in _WIDTHS if sum(-n % w for n in sizes) <= _MAX_PADDING * self.size)
+        self.width, self._has_blocks = block or next(widths, MIN_WIDTH), block is not None
         # Filling a bucket holds its tensors twice for a moment, so no bucket is a large share of the model.
         limit = min(max(self.size // 8, _BUCKET_LIMITS[0]), _BUCKET_LIMITS[1]) // self.width
         self.buckets: list[Bucket] = []
@@ -66,7 +70,7 @@ class FlatLayout:
     def pieces(self, *buffers: Any) -> Iterator[tuple[Any, ...]]:
         """Matching slices of one bucket's buffers, small enough that uncompiled temporaries stay in cache."""
         elements = 1 << (18 if buffers[0].device.type == "cpu" else 24)
-        if buffers[0].element_size() == 2:  # compact masters were chosen for want of memory
+        if buffers[0].element_size() == 2 or self._has_blocks:  # either was chosen for want of memory
             elements = min(elements, max(self.size // 128, 1 << 14))
         rows = elements // self.width
         for start in range(0, len(buffers[0]), rows):

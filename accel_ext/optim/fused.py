@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from .. import _compat
 from .._watch import DictWatch
 from ..precision import compact
+from . import int8
 from .gradients import Compile, FlatGradients, compiled, flags_of, mask_of
 from .hyperparameters import Hyperparameters
-from .moments import Bf16Moments, Fp32Moments, Moments
+from .moments import Moments, moments_for
 from .rules import Buffers, Rule
 
 
@@ -22,7 +23,7 @@ def _table(rule: Rule, settings: Hyperparameters, steps: Tensor, live: Tensor, u
 class FusedUpdate:
     """Moves the weights, their remainders and their moments into buffers beside the gradients', and updates them."""
 
-    def __init__(self, optimizer: Optimizer, rule: Rule, gradients: FlatGradients) -> None:
+    def __init__(self, optimizer: Optimizer, rule: Rule, gradients: FlatGradients, choice: str = "auto") -> None:
         self._optimizer, self._rule = optimizer, rule
         self._layout = layout = gradients.layout
         parameters = layout.parameters
@@ -33,21 +34,24 @@ class FusedUpdate:
         self._steps = torch.zeros(len(parameters), dtype=torch.float32, device=device)
         self._entries = list(map(rule.counter_state, self._steps.unbind()))
         self._buckets: list[tuple[Buffers, Moments]] = []
+        self._formats: dict[int, Moments] = {}
         self._published = 0
         for bucket, gradient in zip(layout.buckets, gradients.buffers, strict=True):
             weight, views = layout.allocate(bucket, bucket.dtype)
             for index, view in views.items():
                 parameters[index].data = view.copy_(parameters[index].data)
-            remainder, moments, stored = None, Fp32Moments(), []
-            if bucket.dtype != torch.float32:
-                (remainder, views), moments = layout.allocate(bucket, torch.int16), Bf16Moments()
+            is_compact = bucket.dtype != torch.float32
+            remainder, moments, stored = None, moments_for(choice, is_compact), []
+            if is_compact:
+                remainder, views = layout.allocate(bucket, torch.int16)
                 for index, view in views.items():
                     compact.remainder_of(parameters[index]).move_to(view)
             for name in rule.moments:
-                moment, views = layout.allocate(bucket, moments.dtype)
-                stored.append(moments.for_kernel(moment))
-                for index, view in views.items():
-                    self._entries[index][name] = view
+                moment, entries = moments.allocate(layout, bucket, name)
+                stored.append(moment)
+                for index, entry in entries.items():
+                    self._entries[index] |= entry
+            self._formats |= dict.fromkeys(views, moments)
             self._adopt_state(views)
             self._buckets.append((Buffers(weight, gradient, layout.owners(bucket), remainder, *stored), moments))
         self._remember_state()
@@ -58,15 +62,29 @@ class FusedUpdate:
         for index in indices:
             parameter, entry = self._layout.parameters[index], self._entries[index]
             current = state.get(parameter, {})
-            started = bool(entry) and all(current.get(name) is not None for name in entry)
-            for name, ours in entry.items():
-                if not started:
-                    ours.zero_()
-                elif current[name] is not ours:
-                    current[name] = ours.copy_(torch.as_tensor(current[name]))
+            started = bool(entry) and self._adopt_entry(current, entry, self._formats[index])
+            for ours in entry.values() if not started else ():
+                ours.zero_()
             if "step" not in entry:
                 self._steps[index] = started
             self._published = self._published & ~(1 << index) | started << index
+
+    def _adopt_entry(self, current: dict[str, Tensor], entry: dict[str, Tensor], moments: Moments) -> bool:
+        """Make `current` hold the tensors of `entry`, with the values that it had. False if it lacks any."""
+        names = self._rule.moments
+        has_others = any(name in current and name not in entry for name in names)
+        if not has_others and all(current.get(key) is ours for key, ours in entry.items()):
+            return True
+        given = int8.widened(current)
+        if any(given.get(key) is None for key in (*names, *entry.keys() & {"step"})):
+            return False
+        if "step" in entry:
+            entry["step"].copy_(torch.as_tensor(given["step"]))
+        for name in names:
+            moments.assign(entry, name, torch.as_tensor(given.pop(name)))
+        current.clear()
+        current.update(given | entry)
+        return True
 
     def _remember_state(self) -> None:
         self._state = state = self._optimizer.state
@@ -100,6 +118,6 @@ class FusedUpdate:
         kernel = compiled(type(self._rule).kernel, compile)
         for buffers, moments in self._buckets:
             if compile is not None:
-                _compat.mark_rows_dynamic(*(buffer for buffer in buffers if buffer is not None))
+                _compat.mark_rows_dynamic(*buffers.tensors())
             for piece in self._layout.pieces(*buffers) if compile is None else (buffers,):
                 kernel(self._rule, Buffers(*piece), table, moments, clear)

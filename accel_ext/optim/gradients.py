@@ -31,8 +31,8 @@ def flags_of(mask: int, count: int) -> list[bool]:
 class FlatGradients:
     """Gradients at fixed addresses. `p.grad` shows them only while a window is open, as in a plain loop."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.layout = FlatLayout(parameters)
+    def __init__(self, parameters: Sequence[Tensor], block: int | None = None) -> None:
+        self.layout = FlatLayout(parameters, block)
         self.parameters = self.layout.parameters
         self.buffers: list[Tensor] = []
         views: dict[int, Tensor] = {}

@@ -1,4 +1,4 @@
-"""What a stock loop (`backward`, `clip_grad_norm_`, `optimizer.step()`) gains: checks, skips and compact masters."""
+"""What a stock loop (`backward`, `clip_grad_norm_`, `optimizer.step()`) gains: checks, skips and smaller state."""
 
 import functools
 import warnings
@@ -18,6 +18,7 @@ from .gradients import Compile, FlatGradients
 from .prepared import PreparedOptimizer
 from .reducer import Reducer
 from .scale import DynamicScale, LossScale, gradients_of, loss_scale
+from .store import int8_refusal
 from .updater import Updater, clip_factor
 
 WRONG_MODEL = (
@@ -63,14 +64,16 @@ class StockLoop:
 
     def before_backward(self) -> None:
         self.precision.check(needs_ddp_hooks=True)
+        if self.precision.policy.moments == "int8" and not self.optimizers:
+            raise int8_refusal("it applies to the optimizers that prepare() returns, and none has been prepared")
         self._backward_ran = True
         self.finish_iteration()
-        self._build_compact_buffers()
+        self._build_buffers()
 
-    def _build_compact_buffers(self) -> None:
+    def _build_buffers(self) -> None:
         moved = self.precision.placement is not self._placement
         for optimizer in self.optimizers:
-            if not optimizer.is_compact:
+            if not optimizer.needs_our_update:
                 continue
             store = optimizer.store
             store.refresh(moved)
@@ -151,17 +154,19 @@ class StockLoop:
         self._verify(optimizer)
         self.precision.updates_made = True
         scale = self.scale
-        if not (scale.is_dynamic or optimizer.is_compact):
+        if not (scale.is_dynamic or optimizer.needs_our_update):
             return False
         self._count_skip()
         if scale.has_stepped(optimizer.optimizer):
             self.finish_iteration()
-        if isinstance(scale, DynamicScale) and not optimizer.is_compact:
+        if isinstance(scale, DynamicScale) and not optimizer.needs_our_update:
             overflow = scale.step(optimizer.optimizer, closure)
         elif closure is None:
-            overflow = self._step_compact(optimizer, scale)
-        else:
+            overflow = self._run_our_update(optimizer, scale)
+        elif optimizer.is_compact:
             raise PrecisionError('Compact masters do not take a closure. Pass master_weights="fp32".')
+        else:
+            raise int8_refusal("its update does not take a closure")
         optimizer.set_skipped(overflow != 0)
         if not scale.is_dynamic:
             self._unread = overflow, scale.value
@@ -170,11 +175,12 @@ class StockLoop:
         return True
 
     @torch.no_grad()
-    def _step_compact(self, optimizer: PreparedOptimizer, scale: LossScale) -> Tensor:
+    def _run_our_update(self, optimizer: PreparedOptimizer, scale: LossScale) -> Tensor:
         """The step's own stages, less those that the script has run: DDP has reduced, and it may have clipped."""
         self.precision.check()
-        self._build_compact_buffers()
-        store, compile, value = optimizer.store, self._compile(), scale.value
+        self._build_buffers()
+        store, compile = optimizer.store, self._compile()
+        value = scale.value if optimizer.is_compact else scale.after_unscaling(optimizer.optimizer)
         assert isinstance(store.gradients, FlatGradients)
         store.gradients.collect()
         updater, touched = Updater([store], Reducer(value.device)), [store.gradients.shown]

@@ -11,6 +11,7 @@ from .. import _compat
 from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
+from ..precision.policy import HALF_DTYPES
 from . import compact_hooks
 from .store import Store, why_not_compact
 
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
-    """Stock's wrapper, with true skip reporting, one scale update per iteration, and compact masters."""
+    """Stock's wrapper, with true skip reporting, one scale update per iteration, and our formats of state."""
 
     loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
+    needs_our_update = False  # torch's own `step` could not read its masters or its moments
 
     def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", store: Store):
         self.optimizer = optimizer
@@ -43,12 +45,19 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     def follow_layout(self) -> None:
         self.is_compact = any(map(compact.is_compact, parameters_of([self.optimizer])))
-        if self.is_compact:
-            if reason := why_not_compact(self.optimizer):
-                raise PrecisionError(
-                    f'Compact masters cannot be updated: {reason}. Use AdamW, or pass master_weights="fp32".'
-                )
+        if self.is_compact and (reason := why_not_compact(self.optimizer)):
+            raise PrecisionError(
+                f'Compact masters cannot be updated: {reason}. Use AdamW, or pass master_weights="fp32".'
+            )
+        self.needs_our_update = self.is_compact or self.store.moments == "int8"
+        if self.needs_our_update:
             compact_hooks.install(self.optimizer, self.store.restored)
+
+    def build_buffers(self) -> None:
+        """At the end of `prepare`. Later, a forward pass would be holding the weights that this moves."""
+        awaits_its_model = not self.is_compact and any(p.dtype in HALF_DTYPES for p in parameters_of([self.optimizer]))
+        if self.needs_our_update and not awaits_its_model:
+            self.store.refresh(weights_may_have_changed=True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if self.loop is None:

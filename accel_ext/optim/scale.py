@@ -49,6 +49,10 @@ class LossScale:
     def unscale(self, optimizer: Optimizer) -> None:
         """At most once in an iteration."""
 
+    def after_unscaling(self, optimizer: Optimizer) -> Tensor:
+        """What is left to divide its gradients by: 1, or NaN if they overflowed, which clipping may have hidden."""
+        return self.value
+
     def spread_overflow(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
         """One non-finite norm spoils every gradient that was clipped by it, so all their optimizers must skip."""
 
@@ -102,6 +106,10 @@ class DynamicScale(LossScale):
 
     def _overflow(self, optimizers: Sequence[Optimizer]) -> Tensor:
         return sum((flag.to(self._device) for flag in self._flags(optimizers)), torch.zeros_like(self.value))
+
+    def after_unscaling(self, optimizer: Optimizer) -> Tensor:
+        self.unscale(optimizer)
+        return torch.ones_like(self.value).masked_fill_(self._overflow([optimizer]) != 0, torch.nan)
 
     def spread_overflow(self, optimizers: Sequence[Optimizer], norm: Tensor) -> None:
         for flag in self._flags(optimizers):

@@ -14,6 +14,7 @@ from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
 from ..precision.policy import HALF_DTYPES
+from . import int8
 from .compact_hooks import refuse_plain_step
 from .flat import hide_shared_storage
 from .fused import FusedUpdate
@@ -39,6 +40,16 @@ def why_not_compact(optimizer: Optimizer) -> str | None:
     return why_not_fused(optimizer, (AdamW, Adam))
 
 
+def int8_refusal(reason: str) -> PrecisionError:
+    return PrecisionError(f'Cannot use moments="int8": {reason}. Pass moments="auto".')
+
+
+def refuse_unfit_for_int8(optimizer: Optimizer, sharded: bool) -> None:
+    """Only our own rule for Adam can read 8-bit moments."""
+    if reason := "FSDP2 runs the optimizer's own step() on its shards" if sharded else why_not_compact(optimizer):
+        raise int8_refusal(reason)
+
+
 class Store:
     """It is rebuilt when the user changes what the optimizer trains.
 
@@ -51,8 +62,10 @@ class Store:
         models: Sequence[nn.Module],
         optimizers: Callable[[], Sequence[Optimizer]],
         sharded: bool,
+        moments: str = "auto",
     ) -> None:
         self.optimizer = optimizer
+        self.moments = moments
         self._models = models
         self._optimizers = optimizers
         self._sharded = sharded
@@ -98,12 +111,15 @@ class Store:
         self.gradients = FlatGradients([])  # frees the old buffers before the new ones are made
         self.obstacle = self._find_obstacle()
         self._refuse_weights_without_masters()
+        is_int8 = self.moments == "int8"
+        if is_int8 and self.parameters and (reason := why_not_compact(self.optimizer) or self.obstacle):
+            raise int8_refusal(reason)
         if self._sharded:
             self.gradients = ShardedGradients(self.parameters)
         else:
-            self.gradients = FlatGradients(self.parameters)
+            self.gradients = FlatGradients(self.parameters, int8.BLOCK if is_int8 else None)
             if self.obstacle is None and (rule := rule_of(self.optimizer)):
-                self.fused = FusedUpdate(self.optimizer, rule, self.gradients)
+                self.fused = FusedUpdate(self.optimizer, rule, self.gradients, self.moments)
         ours = set(self.parameters)
         modules = [module for model in self._models for module in model.modules()]
         self._sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
@@ -165,6 +181,8 @@ class Store:
         self.forget_restored()
         if self.fused is not None:
             return None if skipped else self.fused.publish(touched)
+        if self.moments == "int8":  # it holds no trainable parameter yet
+            return _compat.mark_optimizer_stepped(self.optimizer)
         if not skipped:
             self.gradients.show(touched)
             for parameter in self._sparse.intersection(self.parameters):

@@ -1,4 +1,4 @@
-"""The one update: reduce, check, unscale and clip, apply. A stock loop calls its stages for compact masters."""
+"""The one update: reduce, check, unscale and clip, apply. A stock loop may call its stages too."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

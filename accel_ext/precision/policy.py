@@ -19,18 +19,22 @@ class PrecisionPolicy:
         frozen_dtype: Dtype of frozen weights. `"auto"` is the mixed-precision dtype; `None` leaves them untouched.
         keep_fp32: Modules, or globs of their names, that are stored in fp32 and run with autocast off.
         master_weights: `"fp32"` (16 bytes per parameter with AdamW), `"compact"` (10), or `"auto"`.
+        moments: How Adam's moments are stored. `"auto"` is fp32, or bf16 with compact masters. `"int8"` takes a byte
+            for each, which makes about 10 bytes per parameter with fp32 masters and 8 with compact ones.
     """
 
     on_half_trainable: Literal["upcast", "error"] = "upcast"
     frozen_dtype: Literal["auto"] | torch.dtype | None = "auto"
     keep_fp32: tuple[str | nn.Module, ...] = ()
     master_weights: Literal["auto", "fp32", "compact"] = "auto"
+    moments: Literal["auto", "int8"] = "auto"
 
     def __post_init__(self) -> None:
         choices = {
             "on_half_trainable": ("upcast", "error"),
             "frozen_dtype": ("auto", None, *HALF_DTYPES, torch.float32),
             "master_weights": ("auto", "fp32", "compact"),
+            "moments": ("auto", "int8"),
         }
         for field, allowed in choices.items():
             if getattr(self, field) not in allowed:

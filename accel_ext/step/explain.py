@@ -48,6 +48,7 @@ def update_lines(stores: Sequence[Store], reducer: Reducer) -> Iterator[str]:
         elif store.fused is None:
             yield f"Update: {name}'s own step(), uncaptured and uncompiled, because {store.obstacle}."
         else:
-            yield f"Update: {name}, fused over {len(store.parameters)} parameters, with hyperparameters on the device."
+            kept = "8-bit moments and hyperparameters" if store.moments == "int8" else "hyperparameters"
+            yield f"Update: {name}, fused over {len(store.parameters)} parameters, with {kept} on the device."
     if reducer.description:
         yield f"Processes: {reducer.processes}; {reducer.description}."

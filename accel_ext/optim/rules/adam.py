@@ -24,6 +24,13 @@ class _Coefficients(NamedTuple):
     correction2: Tensor
     eps: Tensor
     dither: Tensor
+    least_ratio: Tensor
+    live: Tensor
+
+
+def _least_ratio(beta1: float, beta2: float) -> float:
+    """The least that `exp_avg_sq / exp_avg**2` can be, whatever the gradients, by the Cauchy-Schwarz inequality."""
+    return (1 - beta2) * (1 - beta1**2 / beta2) / (1 - beta1) ** 2 if beta1**2 < beta2 < 1 else 0.0
 
 
 class Adam(Rule):
@@ -37,11 +44,12 @@ class Adam(Rule):
     def numbers(self, group: Group) -> list[float]:
         decay = float(group["weight_decay"])
         decays = [0.0, decay] if group["decoupled_weight_decay"] else [decay, 0.0]
+        beta1, beta2 = map(float, group["betas"])
         # 1 - beta is taken in double precision: in fp32, 1 - 0.999 is off by 1e-5 of itself.
-        return [*decays, 1 - float(group["betas"][0]), 1 - float(group["betas"][1]), float(group["eps"])]
+        return [*decays, 1 - beta1, 1 - beta2, float(group["eps"]), _least_ratio(beta1, beta2)]
 
     def table(self, rate: Tensor, numbers: Tensor, steps: Tensor, live: Tensor, unscale: Tensor) -> Tensor:
-        l2, decay, one_minus_beta1, one_minus_beta2, eps = numbers.unbind(1)
+        l2, decay, one_minus_beta1, one_minus_beta2, eps, least_ratio = numbers.unbind(1)
         steps.add_(live)
         count = steps.double() if torch.compiler.is_compiling() else steps  # on CPU, Inductor's expm1 is exp - 1
         correction1 = -torch.expm1(count * torch.log1p(-one_minus_beta1)).float()
@@ -56,6 +64,8 @@ class Adam(Rule):
             correction2=torch.where(live, correction2.rsqrt(), 1.0),
             eps=torch.where(live, eps, 1.0),
             dither=torch.where(live, (steps.to(torch.int64) * _GOLDEN & 0xFFFF).float(), 0.0),
+            least_ratio=least_ratio,
+            live=live.float(),
         )
         return torch.stack(columns, dim=1)
 
@@ -70,10 +80,11 @@ class Adam(Rule):
             g.addcmul_(master, c.l2)
         first.lerp_(g, c.one_minus_beta1)
         second.lerp_(g.square_(), c.one_minus_beta2)
-        master.mul_(c.shrink).sub_((first * c.step_size).div_(second.sqrt().mul_(c.correction2).add_(c.eps)))
+        divisor = moments.at_least(second, first, c.least_ratio).sqrt().mul_(c.correction2).add_(c.eps)
+        master.mul_(c.shrink).sub_((first * c.step_size).div_(divisor))
         if remainder is not None:
             high, low = compact.split(master, weight.dtype)
             weight.copy_(high)
             remainder.copy_(low)
-        moments.store(exp_avg, first, c.dither)
-        moments.store(exp_avg_sq, second, c.dither)
+        moments.store(exp_avg, first, c.dither, c.live)
+        moments.store(exp_avg_sq, second, c.dither, c.live)

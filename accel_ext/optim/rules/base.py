@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from ..int8 import Blocks
 from ..moments import Moments
 
 Group = dict[str, Any]
@@ -19,8 +20,12 @@ class Buffers(NamedTuple):
     gradient: Tensor
     owner: Tensor  # for each row, the index of its parameter
     remainder: Tensor | None  # the low bits of compact masters
-    first_moment: Tensor | None = None
-    second_moment: Tensor | None = None
+    first_moment: Tensor | Blocks | None = None
+    second_moment: Tensor | Blocks | None = None
+
+    def tensors(self) -> list[Tensor]:
+        parts = ((x.codes, x.scales) if isinstance(x, Blocks) else (x,) for x in self)
+        return [tensor for part in parts for tensor in part if tensor is not None]
 
 
 @dataclass(frozen=True)

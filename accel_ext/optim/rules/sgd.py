@@ -52,7 +52,7 @@ class SGD(Rule):
         g = unscaled(buffers.gradient, c.unscale, clear)
         if self.coupled:
             g.addcmul_(buffers.weight, c.l2)
-        if (velocity := buffers.first_moment) is not None:
+        if isinstance(velocity := buffers.first_moment, Tensor):
             velocity.mul_(c.momentum).addcmul_(g, c.undamped)
             g.mul_(c.from_gradient).addcmul_(velocity, c.from_velocity)
         buffers.weight.sub_(g.mul_(c.rate))
