@@ -81,7 +81,7 @@ class ChatEncoder:
             chat.notes.add("spelled_out", *disguise.originals.values())
         if rendered:
             chat.notes.add("rendered")
-        if rendered or not self._tokenizer.chat_template:
+        if rendered or chat.raw or not self._tokenizer.chat_template:
             return [self._joined(chat, disguise)], False
         try:
             drafts, cut_short = self._drafts(chat, disguise, limit)

@@ -22,6 +22,7 @@ LAYOUTS: tuple[Layout, ...] = (
     ("instruction", "chosen"),
     ("chosen",),
 )
+PAIR: Layout = ("chosen", "rejected")
 ROW_MARKS = ("label", "weight", "train", "kto_tag")  # Columns that can say not to train on a row.
 _OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", *ROW_MARKS)
 _MESSAGE_KEYS = ("role", "content")
@@ -31,10 +32,14 @@ NAMES = tuple(dict.fromkeys([*(name for layout in LAYOUTS for name in layout), *
 
 @dataclass(frozen=True)
 class Columns:
-    """The user's choice of columns. `names` maps a usual name to the data's own, or to "" to ignore that column."""
+    """The user's choice of columns. `names` maps a usual name to the data's own, or to "" to ignore that column.
+
+    With `pairs`, every record must be a preference pair.
+    """
 
     text_column: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
+    pairs: bool = False
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.names if name not in NAMES]:
@@ -57,6 +62,8 @@ class Cells:
 
     def layouts(self) -> list[Layout]:
         """The layouts whose columns the record has. Those that the user named come first."""
+        if self.columns.pairs:
+            return [PAIR] if all(map(self._wanted, PAIR)) else []
         if self.columns.text_column:
             return [("text",)] if self.column("text") is not None else []
         present = {name for name in (*self._spellings, *self.columns.names) if self._wanted(name)}

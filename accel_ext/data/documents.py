@@ -1,4 +1,4 @@
-"""What a record holds: plain text, a conversation, or token ids."""
+"""What a record holds: plain text, a conversation, token ids, or a preference pair."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,7 +22,8 @@ class Text:
 class Conversation:
     """Messages, and the `variables` that the chat template takes beside them, such as `tools`.
 
-    It is a `pair` if the data gave its last two messages as plain strings, which need no template.
+    It is a `pair` if the data gave its last two messages as plain strings, which need no template. If it is also
+    `raw`, they are two parts of one text, and no template is applied.
     """
 
     place: str
@@ -30,6 +31,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     pair: bool = False
     notes: Notes = field(default_factory=Notes)
+    raw: bool = False
 
 
 @dataclass
@@ -41,4 +43,13 @@ class Tokens:
     trained: np.ndarray
 
 
-Document = Text | Conversation | Tokens
+@dataclass
+class Preference:
+    """Two conversations with the same prompt, of which the first has the better replies."""
+
+    place: str
+    chosen: Conversation
+    rejected: Conversation
+
+
+Document = Text | Conversation | Tokens | Preference

@@ -1,11 +1,12 @@
 """From a record in any of the usual layouts to a document."""
 
 import json
+import re
 from typing import Any
 
 from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, holds_text, is_blank
-from .columns import ROW_MARKS, Cells, Layout
-from .documents import Conversation, Document, Text
+from .columns import PAIR, ROW_MARKS, Cells, Layout
+from .documents import Conversation, Document, Preference, Text
 from .errors import DataError
 from .messages import Message
 from .tally import Notes, Tally
@@ -46,10 +47,98 @@ def to_document(cells: Cells, tally: Tally) -> Document | None:
         document = read_tokens(cells)
     else:
         document = _conversation(cells, layout)
+    if cells.has("chosen") and cells.has("rejected") and cells.column("rejected") not in cells.used:
+        cells.take("rejected")
+        tally.note("preferences", place, repr(cells.column("rejected")))
+    _note_unused(cells, tally)
+    return document
+
+
+def to_pair(cells: Cells, tally: Tally) -> Preference | None:
+    """Return both sides of a preference pair, or None if the record holds nothing."""
+    place = cells.place
+    if not any(map(cells.has, PAIR)):
+        others = [repr(column) for column, value in cells.row.items() if holds_text(value)]
+        tally.note("not_pairs" if others else "blank_rows", place, *others)
+        return None
+    if mark := _marked_bad(cells, is_text=False):
+        tally.note("marked_bad", place, repr(mark))
+        return None
+    notes = Notes()
+    reader = TurnReader(place, cells.columns.names, notes)
+    name, prompt = _prompt_of_pair(cells, reader)
+    sides = [reader.turns(_side(cells, side), "assistant", side) for side in PAIR]
+    strings = name in ("prompt", "") and _are_strings(cells, ("prompt", *PAIR))
+    are_whole = [bool(side) and side[0].role != "assistant" for side in sides]
+    raw = strings and not prompt
+    if raw:
+        prompt, sides = _split_texts(cells, sides)
+    elif not prompt and not any(are_whole):
+        raise _no_prompt(cells)
+    start = len(prompt)
+    if any(are_whole):  # Their prompt is what they share. A side that is only an answer replaces the other's last one.
+        whole = sides[are_whole.index(True)]
+        if not {message.content for message in prompt} <= {message.content for message in whole}:
+            cells.used.discard(str(cells.column(name)))
+        sides = [side if is_whole else [*whole[:-1], *side] for side, is_whole in zip(sides, are_whole, strict=True)]
+        shorter = min(map(len, sides))
+        start = next((at for at in range(shorter) if sides[0][at] != sides[1][at]), shorter - (sides[0] == sides[1]))
+    else:
+        sides = [[*prompt, *side] for side in sides]
+    _note_oddities(cells, [*sides[0], *sides[1]], notes)
+    variables = _variables(cells, (name,))
+    sides = [_with_system(cells, reader, [*_only_read(side[:start]), *side[start:]]) for side in sides]
+    _note_unused(cells, tally)
+    return Preference(place, *(Conversation(place, side, variables, strings, notes, raw) for side in sides))
+
+
+def _prompt_of_pair(cells: Cells, reader: TurnReader) -> tuple[str, list[Message]]:
+    """The usual name of the column that holds the prompt, and its messages. Both are empty if there is none."""
+    for name in filter(cells.has, _LISTS_OF_MESSAGES):
+        messages = TurnReader(cells.place, cells.columns.names, Notes()).messages(cells.peek(name), name)
+        if messages and messages[-1].role != "assistant":  # or else it is a copy of the chosen side
+            return name, reader.messages(cells.take(name), name)
+    if cells.has("prompt"):
+        return "prompt", _prompt(cells, reader, "prompt")
+    if cells.has("instruction"):
+        return "instruction", [*_history(cells, reader), *_prompt(cells, reader, "instruction")]
+    return "", []
+
+
+def _split_texts(cells: Cells, sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Two whole texts, as the words that they start with and what follows in each."""
+    if cells.column("prompt") is not None:  # Its cell is blank, and two answers can start alike by chance.
+        return [Message("user", [])], sides
+    texts = [side[0].content for side in sides]
+    alike = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
+    words = re.match(r".*\S(?=\s)", texts[0][:alike], re.DOTALL)
+    others = [cell for column, cell in cells.unused().items() if column != cells.column("system")]
+    if any(map(holds_text, others)) and cells.columns.names.get("prompt") != "":
+        raise _no_prompt(cells, ", or pass --columns prompt= if both sides are whole texts")
+    if words is None and all(map(str.strip, texts)):
+        raise _no_prompt(cells)
+    shared = words[0] if words else ""
+    return [Message("user", [shared])], [[Message("assistant", [text[len(shared) :]])] for text in texts]
+
+
+def _no_prompt(cells: Cells, other_way: str = "") -> DataError:
+    return DataError(
+        f"{cells.place}: 'chosen' holds an answer, but no column is named prompt; "
+        f"choose the question from {list(cells.row)!r:.200} with --columns prompt=NAME{other_way}"
+    )
+
+
+def _note_unused(cells: Cells, tally: Tally) -> None:
     # A list of numbers may be a mask that says what to train on.
     if unused := [name for name, cell in cells.unused().items() if holds_text(cell) or (type(cell) is list and cell)]:
-        tally.note("unused_columns", place, *map(repr, unused))
-    return document
+        tally.note("unused_columns", cells.place, *map(repr, unused))
+
+
+def _note_oddities(cells: Cells, messages: list[Message], notes: Notes) -> None:
+    if any(message.is_empty for message in messages):
+        notes.add("empty_turn")
+    if as_weight(cells.peek("weight")) not in (None, 1):
+        notes.add("odd_weight")
 
 
 def _holds_messages(cells: Cells) -> bool:
@@ -87,10 +176,7 @@ def _conversation(cells: Cells, layout: Layout) -> Conversation:
         if layout[0] == "instruction":
             messages = _history(cells, reader) + messages
         pair = layout[0] == "prompt" and _are_strings(cells, layout)
-    if any(message.is_empty for message in messages):
-        notes.add("empty_turn")
-    if as_weight(cells.peek("weight")) not in (None, 1):
-        notes.add("odd_weight")
+    _note_oddities(cells, messages, notes)
     return Conversation(cells.place, _with_system(cells, reader, messages), _variables(cells, layout), pair, notes)
 
 
@@ -145,10 +231,7 @@ def _preferred(cells: Cells, reader: TurnReader, prompt: list[Message]) -> list[
     chosen = reader.turns(_side(cells, "chosen"), "assistant", "chosen")
     if not chosen or chosen[0].role == "assistant":
         if not prompt:
-            raise DataError(
-                f"{cells.place}: 'chosen' holds an answer, but no column is named prompt; "
-                f"choose the question from {list(cells.row)!r:.200} with --columns prompt=NAME"
-            )
+            raise _no_prompt(cells)
         return [*_only_read(prompt), *chosen]
     # Here `chosen` is the whole conversation. Its prompt is what it shares with `rejected`, or all but the last reply.
     if not {message.content for message in prompt} <= {message.content for message in chosen}:

@@ -11,7 +11,7 @@ from .columns import Cells, Columns
 from .documents import Document, Text
 from .errors import DataError, brief
 from .files import find_files, format_of
-from .layouts import to_document
+from .layouts import to_document, to_pair
 from .readers import Record, read_records, read_text
 from .tally import Tally
 
@@ -51,7 +51,8 @@ class PythonDocs(Source):
 class Files(Source):
     """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row.
 
-    `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`.
+    `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`. With `pairs`,
+    each record is read as a preference pair, with both of its sides.
     """
 
     def __init__(
@@ -62,17 +63,20 @@ class Files(Source):
         encoding: str = "utf-8",
         keep_linebreaks: bool = True,
         columns: Mapping[str, str] | None = None,
+        pairs: bool = False,
     ) -> None:
         super().__init__(", ".join(names))
         self.paths, self.passed_over = find_files(names)
         self.text_column, self.encoding, self.keep_linebreaks = text_column, encoding, keep_linebreaks
-        self.columns = dict(columns or {})
+        self.columns, self.pairs = dict(columns or {}), pairs
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         for path in self.passed_over:
             tally.note("other_files", str(path))
-        columns = Columns(self.text_column, self.columns)
+        columns = Columns(self.text_column, self.columns, self.pairs)
         for path in self.paths:
+            if format_of(path) == "text" and self.pairs:
+                raise DataError(f"{path}: is plain text; pass JSON, CSV or Parquet with prompt, chosen and rejected")
             if format_of(path) == "text":
                 yield from self.text_file(path, tally)
                 continue
@@ -101,10 +105,11 @@ class Split(Source):
     rows: Any
     text_column: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    pairs: bool = False
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         records = ((place, _without_filled_nulls(row, self.rows.features)) for place, row in self.records())
-        return _documents_in(records, self.name, Columns(self.text_column, self.columns), tally)
+        return _documents_in(records, self.name, Columns(self.text_column, self.columns, self.pairs), tally)
 
     def records(self) -> Iterator[Record]:
         try:
@@ -125,6 +130,7 @@ def open_dataset(
     text_column: str | None = None,
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
+    pairs: bool = False,
 ) -> tuple[Split, Split | None]:
     """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
     import datasets
@@ -137,10 +143,13 @@ def open_dataset(
             "check --dataset_name and --dataset_config_name, or pass files with --train_file"
         ) from error
     found = {
-        split: Split(f"{name} ({split})", rows, text_column, dict(columns or {})) for split, rows in splits.items()
+        split: Split(f"{name} ({split})", rows, text_column, dict(columns or {}), pairs)
+        for split, rows in splits.items()
     }
     # Chat data sets often call it `train_sft`.
     for_training = ["train"] if "train" in found else [split for split in found if split.startswith("train")]
+    if pairs and "train_prefs" in for_training:  # as UltraFeedback has it, beside `train_sft`
+        for_training = ["train_prefs"]
     if not for_training:
         raise DataError(f"{name}: has no train split, only {list(found)}; pass its files with --train_file")
     return found[for_training[0]], found.get("validation")
@@ -175,6 +184,11 @@ def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally:
         tally.note("empty_files", name)
     elif not any(columns.fit(row, place) for place, row in head):
         seen = list(dict.fromkeys(column for _, row in head for column in row))
+        if columns.pairs:
+            raise DataError(
+                f"{name}: needs the columns chosen and rejected, but has {seen!r:.300}; name them with --columns "
+                "chosen=NAME rejected=NAME, or use recipes/clm.py for data with one answer"
+            )
         if columns.text_column:
             raise DataError(
                 f"{name}: no column is named {columns.text_column!r}; choose one of {seen!r:.300} with --text_column"
@@ -185,5 +199,5 @@ def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally:
             "and for questions and answers pass --columns prompt=NAME completion=NAME"
         )
     for place, row in itertools.chain(head, records):
-        if document := to_document(Cells(place, row, columns), tally):
+        if document := (to_pair if columns.pairs else to_document)(Cells(place, row, columns), tally):
             yield document

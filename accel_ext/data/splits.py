@@ -65,6 +65,16 @@ class Splits:
         # What reading the training data has met so far. A stream adds to it as it goes.
         self.tally = self.read[0][1].tally
 
+    @property
+    def noun(self) -> str:
+        """What one record of this data is called."""
+        return "example" if self.chat else "document"
+
+    @property
+    def layout(self) -> str:
+        """What a row holds, in words."""
+        return "packed" if self.packed else "one example each" if self.chat else "documents joined with EOS"
+
     def label_ids(self) -> set[int]:
         """The ids of the tokens that are labels in the training rows. For a stream, in what has been read so far.
 

@@ -22,6 +22,13 @@ _REMARKS = {
         "without using the columns {}",
         "to use one, name it with --columns or --text_column",
     ),
+    "preferences": (
+        "read",
+        "row",
+        "of preference data without using the replies in {}",
+        "to learn from both replies, use recipes/dpo.py",
+    ),
+    "not_pairs": ("skipped", "row", "with text in {} but no chosen or rejected reply", "name them with --columns"),
     "unused_keys": ("kept", "example", "without using the message keys {}", "move that text into the content"),
     "unwritten": (
         "kept",
@@ -101,6 +108,20 @@ _REMARKS = {
     ),
     "no_labels": ("dropped", "example", "of token ids with no label", "check its labels"),
     "long_prompt": ("dropped", "example", "whose reply starts beyond the block size", "raise --block_size"),
+    "one_sided": ("left out", "pair", "with no reply on one side", "give both chosen and rejected some text"),
+    "other_prompts": (
+        "left out",
+        "pair",
+        "whose sides do not answer one prompt",
+        "fill in the prompt, and let the sides first differ in a reply of the assistant",
+    ),
+    "equal_sides": ("left out", "pair", "whose two sides are equal", ""),
+    "equal_when_cut": (
+        "left out",
+        "pair",
+        "whose two sides are equal once cut to the block size",
+        "raise --block_size",
+    ),
 }
 
 

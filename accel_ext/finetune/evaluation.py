@@ -2,19 +2,21 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast, gather_object
 
-from .. import Accelerator, DivergenceError
+from .. import Accelerator, DivergenceError, WeightedLoss
 from ..causal_lm import causal_lm_loss
 from ..data import Loader
 from ..data.tokenizing import token_ids
+from ..step.types import Batch, LossFunction
 from .export import Weights, trained_weights
 from .models import context_of
 from .options import Options
@@ -40,13 +42,15 @@ class Evaluator:
     options: Options
     state: RunState
     step: Any = None  # given the training step, evaluation is compiled, unpadded, and runs in its graphs' memory
+    loss_fn: LossFunction | None = field(default_factory=lambda: causal_lm_loss)  # for `step.evaluate`
+    metrics: tuple[str, ...] = ()  # those of the loss's metrics to report, each a mean over its weight
 
     def _aside(self, function: Callable[[], T]) -> T:
         return function() if self.step is None else self.step.run_aside(function)
 
     def evaluate(self) -> None:
         """Note the held-out loss at this step, and keep the weights if they are the best and the best is wanted."""
-        state, loss = self.state, self._loss()
+        state, (loss, *metrics) = self.state, self._means()
         if not math.isfinite(loss):
             raise DivergenceError(
                 f"the run diverged: held-out loss is {loss} after update {state.step}; lower --learning_rate"
@@ -54,6 +58,8 @@ class Evaluator:
                 else f"held-out loss is {loss} before training; check the weights, or use --mixed_precision bf16 or no"
             )
         state.evaluations[state.step] = loss
+        if metrics:
+            state.held_out_metrics[state.step] = dict(zip(self.metrics, metrics, strict=True))
         if self.options.keep_best and state.step and state.best_step == state.step:
             state.best_weights = {}  # Free the old copy before making the new one.
             state.best_weights = trained_weights(self.accelerator, self.model)
@@ -69,7 +75,8 @@ class Evaluator:
         return self.state.step, trained_weights(self.accelerator, self.model)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
+        """Inside this, the model is in the mode and the precision of evaluation."""
         fp32 = self.options.eval_precision == "fp32"
         self.model.eval()
         try:
@@ -78,20 +85,21 @@ class Evaluator:
         finally:
             self.model.train()
 
-    def _loss(self) -> float:
-        """The mean over all held-out label tokens."""
+    def _loss_of(self, batch: Batch) -> WeightedLoss:
+        return causal_lm_loss(self.model, batch) if self.step is None else self.step.evaluate(batch, self.loss_fn)
 
-        def loss_of(batch: Any) -> Any:
-            return causal_lm_loss(self.model, batch) if self.step is None else self.step.evaluate(batch, causal_lm_loss)
+    def _means(self) -> list[float]:
+        """The loss and then the metrics, over all that the loss counts in the held-out data, such as label tokens."""
 
-        def losses() -> list[tuple[float, float]]:
-            results = list(map(loss_of, self.loader.held_out()))
+        def numbers() -> list[list[float]]:
+            results = list(map(self._loss_of, self.loader.held_out()))
+            rows = ((1 if r.weight is None else r.weight, r.loss, *map(r.metrics.get, self.metrics)) for r in results)
             # Read only now, so that the device is never left waiting.
-            return [(float(result.loss), float(torch.as_tensor(result.weight))) for result in results]
+            return [[float(torch.as_tensor(value)) for value in row] for row in rows]
 
-        with self._evaluating():
-            pairs = gather_object(self._aside(losses))
-        return sum(loss * tokens for loss, tokens in pairs) / sum(tokens for _, tokens in pairs)
+        with self.evaluating():
+            weights, *columns = zip(*gather_object(self._aside(numbers)), strict=True)
+        return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
 
     def sample(self) -> None:
         """Note the prompt's greedy continuation.
@@ -101,7 +109,7 @@ class Evaluator:
         ids = torch.tensor([self.prompt()], device=self.accelerator.device)
         start = ids.shape[1]
         # A profile has `prepare` compile the model, and each new length would compile it again.
-        with self._evaluating(), torch.compiler.set_stance("force_eager"):
+        with self.evaluating(), torch.compiler.set_stance("force_eager"):
             while ids.shape[1] < min(start + self.options.sample_tokens, self._context):
                 following = self.model(input_ids=ids, use_cache=False).logits[:, -1:].argmax(-1)
                 # One process chooses for all: sharded processes must agree on when to stop.

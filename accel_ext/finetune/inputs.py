@@ -1,7 +1,7 @@
 """The data that the options name."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import Accelerator
 from ..causal_lm import supports_packing
@@ -12,14 +12,31 @@ from .options import Options
 from .released import continues_released_run
 
 
-def open_sources(options: Options) -> tuple[Source, Source | None]:
+class DataKind(NamedTuple):
+    """The classes that take a recipe's records to batches, and whether each record is a preference pair."""
+
+    encoder: type[Encoder]
+    splits: type[Splits]
+    loader: type[Loader]
+    pairs: bool = False
+
+
+EXAMPLES = DataKind(Encoder, Splits, Loader)
+
+
+def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, Source | None]:
     """Return the training source, and the validation source if there is one."""
     columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
 
     def files(names: tuple[str, ...]) -> Files:
         keep = not options.no_keep_linebreaks
         return Files(
-            names, text_column=options.text_column, encoding=options.encoding, keep_linebreaks=keep, columns=columns
+            names,
+            text_column=options.text_column,
+            encoding=options.encoding,
+            keep_linebreaks=keep,
+            columns=columns,
+            pairs=kind.pairs,
         )
 
     validation = files(options.validation_file) if options.validation_file else None
@@ -30,16 +47,22 @@ def open_sources(options: Options) -> tuple[Source, Source | None]:
             text_column=options.text_column,
             streaming=options.streaming,
             columns=columns,
+            pairs=kind.pairs,
         )
         return train, validation or its_validation
     return files(options.train_file) if options.train_file else PythonDocs(), validation
 
 
 def load_data(
-    options: Options, sources: tuple[Source, Source | None], config: Any, tokenizer: Any, started: float
+    options: Options,
+    sources: tuple[Source, Source | None],
+    config: Any,
+    tokenizer: Any,
+    started: float,
+    kind: DataKind = EXAMPLES,
 ) -> Splits:
     """Tokenise the sources. `started` is a time before any process began on this."""
-    encoder = Encoder(
+    encoder = kind.encoder(
         tokenizer,
         choose_block_size(options, config),
         vocab_size=vocabulary_size(options, config, tokenizer),
@@ -47,7 +70,7 @@ def load_data(
         eos_token=options.eos_token,
         template_name=options.chat_template,
     )
-    return Splits(
+    return kind.splits(
         *sources,
         encoder,
         held_out_percent=options.validation_split_percentage,
@@ -77,7 +100,7 @@ def count_updates(options: Options, loader: Loader) -> int:
 
 
 def make_loaders(
-    options: Options, data: Splits, accelerator: Accelerator, on_host: bool = False
+    options: Options, data: Splits, accelerator: Accelerator, on_host: bool = False, kind: DataKind = EXAMPLES
 ) -> tuple[Loader, Loader]:
     """Return this process's loaders for training and for evaluation."""
     apart = documents_apart(options, data)
@@ -85,6 +108,6 @@ def make_loaders(
     device = None if on_host and (data.chat or apart) else accelerator.device
     place = (options.seed, accelerator.process_index, accelerator.num_processes, device, apart)
     return (
-        Loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),
-        Loader(data, options.per_device_eval_batch_size, 1, *place),
+        kind.loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),
+        kind.loader(data, options.per_device_eval_batch_size, 1, *place),
     )

@@ -18,7 +18,7 @@ from .cautions import cautions
 from .defaults import step_modes
 from .options import Options
 from .output import choose_output
-from .state import RunState, settings_of
+from .state import RunState, Settings, settings_of
 
 
 class Job:
@@ -27,18 +27,20 @@ class Job:
     Making one checks all that can be checked without weights, so that a mistake shows at once.
     """
 
+    kind = inputs.EXAMPLES
+
     def __init__(self, options: Options, accelerator: Accelerator) -> None:
         started = time.time()
         self.options, self.accelerator = options, accelerator
         self.output = choose_output(options, self.accelerator)
-        sources = inputs.open_sources(options)
+        sources = inputs.open_sources(options, self.kind)
         self.config = models.load_config(options)
         models.choose_block_size(options, self.config)
         self.tokenizer = models.load_tokenizer(options)
         with torch.device("meta"):
             self.skeleton = adapt(models.build_model(options, self.config), options)
-        self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started)
-        self.loader, self.held_out = inputs.make_loaders(options, self.data, self.accelerator, on_host=True)
+        self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started, self.kind)
+        self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, on_host=True, kind=self.kind)
         self.notes: list[str] = []
 
     @property
@@ -54,6 +56,13 @@ class Job:
             chosen["prepare_batch"] = lambda model, batch: batch  # one short batch in an epoch is not worth a compile
         return chosen
 
+    def settings(self) -> Settings:
+        """What a resumed run must share with the run that saved its checkpoint."""
+        return settings_of(self.options, self.data)
+
+    def _example(self) -> str:
+        return summary.describe_example(self.data, self.tokenizer, self.options.seed)
+
     def _notes_on(self, model: nn.Module) -> list[str]:
         return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]
 
@@ -64,9 +73,9 @@ class Job:
             saved = preflight.read(checkpoint / "custom_checkpoint_0.pkl")
             if self.options.packing == "auto" and saved["settings"]["--packing"] == "false":  # it had the weights
                 self.data.lay_out(pack=False)
-            RunState(settings_of(self.options, self.data)).load_state_dict(saved)  # refuses or tells, as a run would
+            RunState(self.settings()).load_state_dict(saved)  # refuses or tells, as a run would
         say(summary.describe_data(self.data, self.loader, self.updates), *self._notes_on(self.skeleton), sep="\n")
-        say(summary.describe_example(self.data, self.tokenizer, self.options.seed))
+        say(self._example())
         say(summary.memory_plan(self.options, self.config, accelerator.mixed_precision, accelerator.device))
         return 0
 

@@ -48,7 +48,7 @@ def tracking(accelerator: Accelerator, options: Options, folder: Path, step: int
     plain = (bool, int, float, str)
     settings = {name: value if isinstance(value, plain) else str(value) for name, value in vars(options).items()}
     # TensorBoard then hides what a killed run logged after its last checkpoint.
-    accelerator.init_trackers("clm", settings, {"tensorboard": {"purge_step": step + 1 if step else 0}})
+    accelerator.init_trackers(options.recipe, settings, {"tensorboard": {"purge_step": step + 1 if step else 0}})
     try:
         yield
     finally:

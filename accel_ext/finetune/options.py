@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from .values import column, encoding, integer, interval, number, one_of, size, truth
 
@@ -40,6 +40,12 @@ def _option(default: Any, convert: Callable[[str], Any], text: str, *, fixed: bo
 @dataclass(frozen=True)
 class Options:
     """The recipe's settings. `parse_options` makes them from the command line and a YAML file."""
+
+    # What a subclass for another recipe changes, beside its flags.
+    recipe: ClassVar[str] = "clm"
+    purpose: ClassVar[str] = "Fine-tune a causal language model. With no data, it runs a short demonstration."
+    refused: ClassVar[dict[str, str]] = REFUSED
+    sequences_per_row: ClassVar[int] = 1
 
     # Model
     model_name_or_path: str | None = _option(None, str, f"Hub name or folder (default: {DEFAULT_MODEL})", fixed=True)

@@ -57,7 +57,7 @@ class Output:
         _refuse_earlier_run(self.options, self.folder, self.resume_from)  # one may have ended while this one loaded
         (self.folder / RESULTS).unlink(missing_ok=True)
         if not _is_in(self.resume_from, self.folder):
-            for earlier in (*_checkpoints(self.folder), self.folder / "logs" / "clm"):
+            for earlier in (*_checkpoints(self.folder), self.folder / "logs" / self.options.recipe):
                 shutil.rmtree(earlier, ignore_errors=True)
 
     def save_checkpoint(self, step: int) -> Path:
@@ -95,7 +95,8 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
             f"{checkpoint}: the number of processes was {saved_by}, is {processes}; launch {saved_by}, "
             "since each has its own random state and share of the data"
         )
-    folder = folder or (checkpoint.parent if checkpoint else Path("runs") / time.strftime("clm-%Y%m%d-%H%M%S"))
+    dated = Path("runs") / time.strftime(f"{options.recipe}-%Y%m%d-%H%M%S")
+    folder = folder or (checkpoint.parent if checkpoint else dated)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")

@@ -3,17 +3,17 @@
 import argparse
 import difflib
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import Field, fields, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 
 from .errors import RecipeError, brief
-from .options import DEFAULT_MODEL, DEMO, REFUSED, Options
+from .options import DEFAULT_MODEL, DEMO, Options
 from .values import column, truth
 
-_FIELDS = {option.name: option for option in fields(Options)}
+T = TypeVar("T", bound=Options)
 _COMMA_LISTS = ("lora_target_modules", "lora_modules_to_save", "freeze", "report_to")
 _LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "merge_lora")
 _YAML_NULL = "tag:yaml.org,2002:null"
@@ -26,12 +26,17 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_options(argv: Sequence[str] | None, configs: Path | None = None) -> Options:
     """Flags win over `--config`, which wins over the defaults. `--config NAME` also looks in `configs`."""
-    flags, unknown = _parser().parse_known_args(argv)
+    return parse_as(Options, argv, configs)
+
+
+def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = None) -> T:
+    """`parse_options` for a subclass of `Options`, whose own fields become flags too."""
+    flags, unknown = _parser(kind).parse_known_args(argv)
     if unknown:
-        raise RecipeError(_unknown(unknown[0].split("=")[0], "flag"))
+        raise RecipeError(_unknown(kind, unknown[0].split("=")[0], "flag"))
     given = vars(flags)
     if "config" in given:
-        from_file = _read_config(given.pop("config"), configs)
+        from_file = _read_config(kind, given.pop("config"), configs)
         # Either flag replaces the file's training data, and a number of epochs its number of updates.
         for flag, displaced in (
             ("train_file", ("dataset_name", "dataset_config_name")),
@@ -44,20 +49,24 @@ def parse_options(argv: Sequence[str] | None, configs: Path | None = None) -> Op
         given[name] = [word.strip() for words in given[name] for word in words.split(",") if word.strip()]
     if not given.keys() & {"train_file", "dataset_name"}:
         given = DEMO | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
-    options = Options(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
+    options = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
     return _checked(_completed(options))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _fields(kind: type[Options]) -> dict[str, Field[Any]]:
+    return {option.name: option for option in fields(kind)}
+
+
+def _parser(kind: type[Options]) -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="clm.py",
-        usage="accelerate launch clm.py [--config FILE.yaml] [options]",
-        description="Fine-tune a causal language model. With no data, it runs a short demonstration.",
+        prog=f"{kind.recipe}.py",
+        usage=f"accelerate launch {kind.recipe}.py [--config FILE.yaml] [options]",
+        description=kind.purpose,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file of these options, or a shipped one's name")
-    for name, option in _FIELDS.items():
+    for name, option in _fields(kind).items():
         convert, text = option.metadata["convert"], option.metadata["help"]
         shape: dict[str, Any] = {"metavar": "|".join(getattr(convert, "choices", ["VALUE"]))}
         if convert is truth:
@@ -70,16 +79,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _unknown(spelling: str, what: str) -> str:
+def _unknown(kind: type[Options], spelling: str, what: str) -> str:
     name = spelling.lstrip("-").replace("-", "_").lower()
-    if name in REFUSED:
-        return f"{spelling} is not supported; {REFUSED[name]}"
-    close = difflib.get_close_matches(name, [*_FIELDS, "config"], n=1)
+    if name in kind.refused:
+        return f"{spelling} is not supported; {kind.refused[name]}"
+    close = difflib.get_close_matches(name, [*_fields(kind), "config"], n=1)
     hint = f"did you mean {'--' * (what == 'flag')}{close[0]}?" if close else "--help lists them"
     return f"unknown {what} {spelling}; {hint}"
 
 
-def _read_config(name: str, configs: Path | None) -> dict[str, Any]:
+def _read_config(kind: type[Options], name: str, configs: Path | None) -> dict[str, Any]:
     path = Path(name).expanduser()
     shipped = {file.stem: file for file in sorted(configs.glob("*.yaml"))} if configs else {}
     if not path.is_file():
@@ -96,31 +105,31 @@ def _read_config(name: str, configs: Path | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in root.value if root else []:
         place, option = f"{path}, line {key.start_mark.line + 1}", str(key.value)
-        if option not in _FIELDS:
-            raise RecipeError(f"{place}: {_unknown(option, 'key')}")
+        if option not in _fields(kind):
+            raise RecipeError(f"{place}: {_unknown(kind, option, 'key')}")
         if option in values:
             raise RecipeError(f"{place}: {option} is set twice; remove one")
         try:
-            values[option] = None if node.tag == _YAML_NULL else _convert(option, node)
+            values[option] = None if node.tag == _YAML_NULL else _convert(_fields(kind)[option], node)
         except argparse.ArgumentTypeError as error:
             raise RecipeError(f"{place}: {option}: {error}") from None
     return {option: value for option, value in values.items() if value not in (None, [])}
 
 
-def _convert(option: str, node: yaml.Node) -> Any:
-    if option == "columns" and isinstance(node, yaml.MappingNode):
+def _convert(option: Field[Any], node: yaml.Node) -> Any:
+    if option.name == "columns" and isinstance(node, yaml.MappingNode):
         if not all(isinstance(side, yaml.ScalarNode) for pair in node.value for side in pair):
             raise argparse.ArgumentTypeError("expected lines of the form `prompt: question`")
         return [column(f"{name.value}={own.value * (own.tag != _YAML_NULL)}") for name, own in node.value]
-    many = _FIELDS[option].default == ()
+    many = option.default == ()
     items = node.value if many and isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise argparse.ArgumentTypeError("expected a list of plain values" if many else "expected one plain value")
-    values = [_FIELDS[option].metadata["convert"](item.value) for item in items]
+    values = [option.metadata["convert"](item.value) for item in items]
     return values if many else values[0]
 
 
-def _completed(options: Options) -> Options:
+def _completed(options: T) -> T:
     model = options.model_name_or_path or (None if options.config_name or options.model_type else DEFAULT_MODEL)
     trackers = options.report_to or ("all",) * options.with_tracking
     return replace(
@@ -131,7 +140,7 @@ def _completed(options: Options) -> Options:
     )
 
 
-def _checked(options: Options) -> Options:
+def _checked(options: T) -> T:
     from_scratch = options.model_name_or_path is None
     stray = [name for name in _LORA_OPTIONS if getattr(options, name) and not options.lora_rank]
     mapped = [pair.partition("=")[0] for pair in options.columns]

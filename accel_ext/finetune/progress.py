@@ -34,16 +34,23 @@ class _Pending:
     step: int
     learning_rate: float
     tokens_per_second: float
-    numbers: torch.Tensor  # The summed loss, the label tokens, the gradient norm and whether it was skipped.
+    numbers: torch.Tensor  # The summed loss and metrics, their weight, the gradient norm and whether it was skipped.
     copied: torch.cuda.Event | None
 
 
 class Progress:
-    """Reports each update. Use it in a `with` block."""
+    """Reports each update, with those of the loss's metrics that `metrics` names. Use it in a `with` block."""
 
     def __init__(
-        self, accelerator: Accelerator, state: RunState, folder: Path, updates: int, flops_per_token: int
+        self,
+        accelerator: Accelerator,
+        state: RunState,
+        folder: Path,
+        updates: int,
+        flops_per_token: int,
+        metrics: Sequence[str] = (),
     ) -> None:
+        self._metrics = metrics
         self._accelerator, self._state, self._path = accelerator, state, folder / METRICS
         self._pending: _Pending | None = None
         quiet = not accelerator.is_main_process
@@ -56,7 +63,7 @@ class Progress:
         if self._accelerator.is_main_process:  # Lines that a killed run wrote after its last checkpoint go.
             self._path.write_text("".join(self._state.lines))
         if not self._state.step:
-            self._accelerator.log({"eval_loss": self._state.evaluations[0]}, step=0)
+            self._accelerator.log(self._state.evaluation(0), step=0)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -69,11 +76,12 @@ class Progress:
         """Take note of the update that has just run. `outputs` are its micro-batches' `StepOutput`s."""
         self.flush()
         last = outputs[-1]
-        loss = torch.stack([output.loss * labels for output, labels in zip(outputs, update.labels, strict=True)]).sum()
-        sums = self._accelerator.reduce(torch.stack([loss, torch.full_like(loss, sum(update.labels))]), "sum")
+        columns = zip(*((out.loss, *(out.metrics[name] for name in self._metrics)) for out in outputs), strict=True)
+        totals = [torch.stack([x * n for x, n in zip(column, update.labels, strict=True)]).sum() for column in columns]
+        sums = self._accelerator.reduce(torch.stack([*totals, torch.full_like(totals[0], sum(update.labels))]), "sum")
         numbers, copied = torch.cat([sums, torch.stack([last.grad_norm.float(), last.skipped.float()])]), None
         if numbers.is_cuda:
-            numbers = torch.empty(4, pin_memory=True).copy_(numbers, non_blocking=True)
+            numbers = torch.empty(len(numbers), pin_memory=True).copy_(numbers, non_blocking=True)
             copied = torch.cuda.current_stream().record_event()
         now = time.perf_counter()
         self._pending = _Pending(self._state.step, learning_rate, update.tokens / (now - self._clock), numbers, copied)
@@ -86,16 +94,17 @@ class Progress:
             return
         if pending.copied is not None:
             pending.copied.synchronize()
-        loss, labels, grad_norm, skipped = pending.numbers.tolist()
+        loss, *metrics, labels, grad_norm, skipped = pending.numbers.tolist()
         values = {
             "loss": loss / labels,
+            **{name: total / labels for name, total in zip(self._metrics, metrics, strict=True)},
             "learning_rate": pending.learning_rate,
             "grad_norm": grad_norm,
             "tokens_per_second": pending.tokens_per_second,
             "skipped": bool(skipped),
         }
         if pending.step in self._state.evaluations:
-            values["eval_loss"] = self._state.evaluations[pending.step]
+            values |= self._state.evaluation(pending.step)
         self._state.lines.append(to_json({"step": pending.step} | values) + "\n")
         with self._path.open("a") as file:
             file.write(self._state.lines[-1])
@@ -104,6 +113,8 @@ class Progress:
         status = (
             f"loss {values['loss']:.4f}, {speed:,.0f} tokens/s, {memory_used(self._accelerator.device) / 2**30:.1f} GiB"
         )
+        if "accuracy" in values:
+            status = f"accuracy {values['accuracy']:.0%}, {status}"
         if self._peak_tokens_per_second:
             status += f", MFU {speed / self._peak_tokens_per_second:.0%}"
         self._bar.set_postfix_str(status, refresh=False)

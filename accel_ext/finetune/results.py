@@ -33,10 +33,8 @@ def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> Non
     if importlib.util.find_spec("matplotlib"):  # a clone that was never installed may lack it
         _plot([json.loads(line) for line in state.lines], state.evaluations, folder / PLOT)
     results = {
-        "eval_loss": state.evaluations[step],
-        "perplexity": perplexity(state.evaluations[step]),
-        "initial_eval_loss": state.evaluations[0],
-        "initial_perplexity": perplexity(state.evaluations[0]),
+        **_scores(state, step),
+        **{f"initial_{name}": value for name, value in _scores(state, 0).items()},
         "steps": state.step,
         "exported_step": step,
         "sample_before": state.samples.get(0),
@@ -45,6 +43,12 @@ def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> Non
     draft = folder / f".{RESULTS}"
     draft.write_text(to_json(results | extra, indent=2) + "\n")
     draft.replace(folder / RESULTS)
+
+
+def _scores(state: RunState, step: int) -> dict[str, float]:
+    """A loss with metrics of its own, such as DPO's, is no cross-entropy, and so has no perplexity."""
+    scores = state.evaluation(step)
+    return scores if state.held_out_metrics else scores | {"perplexity": perplexity(state.evaluations[step])}
 
 
 def _plot(lines: list[dict[str, Any]], evaluations: dict[int, float], path: Path) -> None:

@@ -64,6 +64,7 @@ class RunState:
     step: int = 0
     position: Position = field(default_factory=Position)
     evaluations: dict[int, float] = field(default_factory=dict)  # Held-out loss by step; 0 is before training.
+    held_out_metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # If the recipe reports any.
     samples: dict[int, str] = field(default_factory=dict)
     # Only the main process fills these two. Being in the checkpoint, they always match its step.
     lines: list[str] = field(default_factory=list)  # Of metrics.jsonl.
@@ -75,15 +76,20 @@ class RunState:
         trained = {step: loss for step, loss in self.evaluations.items() if step and math.isfinite(loss)}
         return min(trained, key=trained.__getitem__, default=0)
 
+    def evaluation(self, step: int) -> dict[str, float]:
+        """The held-out loss and metrics at this step, by the names under which they are logged."""
+        values = {"loss": self.evaluations[step], **self.held_out_metrics.get(step, {})}
+        return {f"eval_{name}": value for name, value in values.items()}
+
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and sum(step > self.best_step for step in self.evaluations) >= patience
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"settings": dict(self.settings), "position": [self.position.epoch, self.position.rows]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up a checkpoint's state. Refuse one of another run, and print how this run differs from its own."""
-        settings, saved, relabelled = self.settings, state["settings"], False
+    def check(self, saved: dict[str, str]) -> bool:
+        """Refuse the settings of another run's checkpoint. Returns whether its version gave the data other labels."""
+        settings, relabelled = self.settings, False
         if isinstance(settings, Settings):
             relabelled = settings.has_new_labels(saved)
             saved = settings.assumed(saved) | ({_DATA: settings[_DATA]} if relabelled else {})
@@ -94,6 +100,11 @@ class RunState:
             raise RecipeError(
                 f"the checkpoint is of another run: {'; '.join(changes)}; put that back, or start a new run"
             )
+        return relabelled
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a checkpoint's state. Refuse one of another run, and print how this run differs from its own."""
+        settings, relabelled = self.settings, self.check(state["settings"])
         vars(self).update(state | {"settings": settings, "position": Position(*state["position"])})
         if relabelled:
             # Losses on the old labels must not choose the best model, or end the run early.

@@ -1,10 +1,12 @@
 """What the recipe tells the user before and after it trains, and all that `--dry_run` prints."""
 
+import dataclasses
 import itertools
 import sys
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import Accelerator
@@ -35,11 +37,10 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
         tally = read.tally
         origin = " read so far (streaming)" if data.streaming else " (cached)" if read.from_cache else ""
         trained = f", {tally.trained_tokens:,} of them the assistant's" if data.chat else ""
-        noun = ("example" if data.chat else "document") + "s" * (tally.documents != 1)
+        noun = data.noun + "s" * (tally.documents != 1)
         counts = f"{name}: {tally.documents:,} {noun}, {tally.tokens:,} tokens{trained}{origin}"
         lines.append(labelled("data", "\n".join([counts, *tally.remarks()])))
-    layout = "packed" if data.packed else "one example each" if data.chat else "documents joined with EOS"
-    layout += " and kept apart" * loader.documents_apart
+    layout = data.layout + " and kept apart" * loader.documents_apart
     rows = f"{len(data.train):,} to train on{' so far' * data.streaming}, {data.held_out_count:,} held out"
     lines.append(labelled("rows", f"{rows}; {data.block_size} tokens, {layout}; {data.train.fill:.1%} real tokens"))
     epochs = "" if data.streaming else f" ({updates / loader.updates_per_epoch:.2f} epochs)"
@@ -74,8 +75,9 @@ def describe_model(accelerator: Accelerator, model: Any, step: Any, options: Opt
 
 
 def describe_evaluation(label: str, state: RunState, step: int) -> str:
-    loss = state.evaluations[step]
-    return labelled(label, f"held-out loss {loss:.4f}, perplexity {perplexity(loss):.2f}")
+    loss, metrics = state.evaluations[step], state.held_out_metrics.get(step, {})
+    others = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
+    return labelled(label, f"held-out loss {loss:.4f}, {others or f'perplexity {perplexity(loss):.2f}'}")
 
 
 def describe_start(state: RunState, prompt: str) -> str:
@@ -104,20 +106,26 @@ def describe_example(data: Splits, tokenizer: Any, seed: int) -> str:
     """The first training example as the model reads it, with the tokens that it is trained on in brackets."""
     stored = next(data.epoch(seed, 0))[0]
     shown = stored[:_SHOWN_TOKENS] if not data.chat else stored
+    more = f" (and {len(stored) - len(shown):,} more tokens)" if len(shown) < len(stored) else ""
+    return labelled("example", f"the model is trained on the tokens in [[ ]]\n{bracketed(shown, tokenizer)}{more}")
+
+
+def bracketed(shown: np.ndarray, tokenizer: Any) -> str:
+    """Stored tokens as text, with the labels in brackets."""
     marks = [index > 0 and token >= 0 for index, token in enumerate(shown.tolist())]
     text = ""
     for trained, run in itertools.groupby(zip(marks, token_ids(shown).tolist(), strict=True), key=lambda pair: pair[0]):
         words = tokenizer.decode([token for _, token in run])
         text += f"[[{words}]]" if trained else words
-    more = f" (and {len(stored) - len(shown):,} more tokens)" if len(shown) < len(stored) else ""
-    return labelled("example", f"the model is trained on the tokens in [[ ]]\n{text}{more}")
+    return text
 
 
 def memory_plan(options: Options, config: Any, mixed_precision: str, device: torch.device) -> Any:
+    rows, sequences = options.per_device_train_batch_size, options.sequences_per_row
     try:
-        return plan_memory(
+        plan = plan_memory(
             config,
-            batch_size=options.per_device_train_batch_size,
+            batch_size=rows * sequences,
             block_size=choose_block_size(options, config),
             mixed_precision=mixed_precision,
             adapt=lambda model: adapt(model, options),
@@ -128,3 +136,5 @@ def memory_plan(options: Options, config: Any, mixed_precision: str, device: tor
         raise RecipeError(
             f"no memory plan can be made for this {config.model_type} model ({brief(error):.200})"
         ) from error
+    # Its advice names a batch size, which must count what the flag counts.
+    return dataclasses.replace(plan, batch_size=rows, block_size=plan.block_size * sequences)

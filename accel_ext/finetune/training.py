@@ -9,7 +9,9 @@ from accelerate.utils import set_seed
 from torch import nn
 
 from .. import Step, StepOutput
+from ..causal_lm import causal_lm_loss
 from ..data import Update
+from ..step.types import LossFunction
 from . import summary
 from .evaluation import Evaluator
 from .export import export
@@ -20,7 +22,7 @@ from .optimizing import refresh_rates
 from .progress import Progress
 from .results import check_converged, write_results
 from .signals import StopRequest
-from .state import RunState, settings_of
+from .state import RunState
 from .stopping import trained_stops
 
 
@@ -33,12 +35,24 @@ class Training:
             training.record(update, [step(batch, last=batch is update.batches[-1]) for batch in update.batches])
     status = training.finish()
     ```
+
+    The held-out loss is `held_out_loss`, or the step's own loss if that is `None`. `metrics` names those of the loss's
+    metrics that are reported beside it.
     """
 
-    def __init__(self, job: Job, model: nn.Module, step: Step) -> None:
+    def __init__(
+        self,
+        job: Job,
+        model: nn.Module,
+        step: Step,
+        held_out_loss: LossFunction | None = causal_lm_loss,
+        metrics: tuple[str, ...] = (),
+    ) -> None:
         self._job, self._model, self._step, self._signal = job, model, step, 0
-        self.state = RunState(settings_of(job.options, job.data))
-        self.evaluator = Evaluator(job.accelerator, model, job.tokenizer, job.held_out, job.options, self.state, step)
+        self.state = RunState(job.settings())
+        self.evaluator = Evaluator(
+            job.accelerator, model, job.tokenizer, job.held_out, job.options, self.state, step, held_out_loss, metrics
+        )
 
     def __enter__(self) -> Self:
         job, state, accelerator = self._job, self.state, self._job.accelerator
@@ -48,23 +62,28 @@ class Training:
             summary.describe_model(accelerator, self._model, self._step, job.options), *job.notes, sep="\n"
         )
         accelerator.register_for_checkpointing(state)
-        if checkpoint := job.output.resume_from:
-            accelerator.load_state(str(checkpoint))
-            refresh_rates(self._step.schedulers[0])
-            accelerator.print(summary.labelled("resuming", f"from {checkpoint}, after update {state.step}"))
-        else:
-            self.evaluator.evaluate()
-            self.evaluator.sample()
+        self._resume_or_evaluate()
         accelerator.print(summary.describe_start(state, job.tokenizer.decode(self.evaluator.prompt())))
         job.output.begin()
         flops, folder = flops_per_token(job.skeleton, job.data.block_size), job.output.folder
         with contextlib.ExitStack() as stack:
             stack.enter_context(tracking(accelerator, job.options, folder, state.step))
-            self._progress = stack.enter_context(Progress(accelerator, state, folder, job.updates, flops))
+            progress = Progress(accelerator, state, folder, job.updates, flops, self.evaluator.metrics)
+            self._progress = stack.enter_context(progress)
             self._stop = stack.enter_context(StopRequest(accelerator.num_processes))
             self._coming = stack.enter_context(contextlib.closing(job.loader.updates(state.position)))
             self._open = stack.pop_all()
         return self
+
+    def _resume_or_evaluate(self) -> None:
+        accelerator = self._job.accelerator
+        if checkpoint := self._job.output.resume_from:
+            accelerator.load_state(str(checkpoint))
+            refresh_rates(self._step.schedulers[0])
+            accelerator.print(summary.labelled("resuming", f"from {checkpoint}, after update {self.state.step}"))
+        else:
+            self.evaluator.evaluate()
+            self.evaluator.sample()
 
     def __exit__(self, *_: object) -> None:
         self._open.close()
