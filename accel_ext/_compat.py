@@ -1,5 +1,6 @@
 """Every use of a private API of torch, Accelerate or transformers. `tests/test_compat.py` pins each one."""
 
+import collections
 import contextlib
 import gc
 import sys
@@ -446,6 +447,28 @@ def before_trainer_resumes(accelerator: Any, action: Callable[[nn.Module], None]
             return stock(*args, **kwargs)
 
         trainer._load_from_checkpoint = load
+
+
+def record_trl_metrics(trainer: Any, tokens: int, **means: float) -> None:
+    """Note one training micro-batch, as the `compute_loss` of TRL's `SFTTrainer` does."""
+    metrics = trainer._metrics["train"]
+    for name, value in means.items():
+        metrics[name].append(value)
+    trainer._total_train_tokens += tokens
+    metrics["num_tokens"] = [trainer._total_train_tokens]
+
+
+def trl_metrics_set_aside(trainer: Any) -> list[tuple[Any, str, Any]]:
+    """Swaps under which a TRL trainer's `compute_loss` adds nothing to its logs."""
+    return [(trainer, "_metrics", collections.defaultdict(lambda: collections.defaultdict(list)))]
+
+
+def reads_images(trl_trainer: Any) -> bool:
+    return trl_trainer._is_vision_dataset
+
+
+def has_hooks_after_accumulation(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def experts_implementation(module: nn.Module) -> str | None:

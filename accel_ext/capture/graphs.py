@@ -122,9 +122,9 @@ class Graphs(Runner):
 
     def _drop_graphs(self) -> None:
         self._entries.clear()
-        self._free_graphs()
+        self.free_graphs()
 
-    def _free_graphs(self) -> None:
+    def free_graphs(self) -> None:
         """Signatures that have warmed up are recorded again when they next come."""
         for entry in self._entries.values():
             entry.replay, entry.checked = None, False
@@ -155,7 +155,7 @@ class Graphs(Runner):
         if not self.backend.is_safe_to_replay():
             self._lends_memory = False
             self._note_restart("the graphs' memory, where an uncaptured call left a tensor")
-            self._free_graphs()
+            self.free_graphs()
 
     def _with_room(self, function: Function, undo: Callable[[], None] = lambda: None) -> Any:
         """Call `function`. If it runs out of memory while graphs hold some, free them and call it again."""
@@ -166,7 +166,7 @@ class Graphs(Runner):
             if not could_free:
                 raise
         self._note_restart("the memory needed, which had run out")
-        self._free_graphs()
+        self.free_graphs()
         gc.collect()
         undo()
         self._shortages += 1
@@ -174,8 +174,8 @@ class Graphs(Runner):
             self._fail(Hazard(self._where, "its graphs leave too little memory for other work", "use a smaller batch"))
         return function()
 
-    def run_aside(self, function: Function) -> Any:
-        return self._with_room(lambda: self._direct(function))
+    def run_aside(self, function: Function, may_repeat: bool = True) -> Any:
+        return self._with_room(lambda: self._direct(function)) if may_repeat else self._direct(function)
 
     def run(self, function: Callable[[Any], Any], batch: Any, settings: Hashable) -> Any:
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""

@@ -16,6 +16,7 @@ from .module_state import SCALARS, ModuleState
 _MAX_DEPTH = 3
 _MAX_ITEMS = 64
 _MISSING = object()
+_MODEL_LIBRARIES = ("transformers", "diffusers", "peft")
 
 
 class _Variable(NamedTuple):
@@ -117,14 +118,28 @@ class PythonState:
             self._explore_object(value, name, depth)
 
     def _explore_object(self, value: Any, name: str, depth: int) -> None:
-        if callable(value) and not type(value).__module__.startswith(("transformers", "diffusers", "peft")):
+        if callable(value) and not type(value).__module__.startswith(_MODEL_LIBRARIES):
             method = inspect.getattr_static(
                 type(value), "forward" if isinstance(value, nn.Module) else "__call__", None
             )
             self._explore(method, name, depth)
+        if not isinstance(value, nn.Module):
+            self._explore_methods(type(value), depth)
         for key in sorted(self._attribute_names.intersection(vars(value))):
             if key not in ("training", "forward"):
                 self._watch(_item(f"{name}.{key}", vars(value), key), depth)
+
+    def _explore_methods(self, kind: type, depth: int) -> None:
+        """Those that the code seen so far names, as in `self.helper()`, and then those that they name."""
+        tables = [vars(base) for base in kind.__mro__ if not base.__module__.startswith(_MODEL_LIBRARIES)]
+        known = 0
+        while known < len(self._attribute_names):
+            known = len(self._attribute_names)
+            for table in tables:
+                for key in sorted(self._attribute_names.intersection(table) - {"__init__"}):
+                    method = table[key].fget if isinstance(table[key], property) else table[key]
+                    if isinstance(method, FunctionType):
+                        self._explore(method, key, depth)
 
     def _explore_function(self, function: FunctionType, depth: int) -> None:
         if _is_library(function):

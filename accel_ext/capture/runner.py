@@ -39,9 +39,12 @@ class Runner:
     def run_update(self, function: Callable[[], T], settings: Hashable) -> T:
         return function()
 
-    def run_aside(self, function: Callable[[], T]) -> T:
-        """Run work that is no part of the step, and that can be started again from its beginning."""
+    def run_aside(self, function: Callable[[], T], may_repeat: bool = True) -> T:
+        """Run work that is no part of the step. If it `may_repeat`, it can be started again from its beginning."""
         return function()
+
+    def free_graphs(self) -> None:
+        """Give back the memory that graphs hold."""
 
     def describe(self, why: str) -> Iterator[str]:
         """Lines for `Step.explain`. `why` is the reason that capture is on or off."""

@@ -56,7 +56,8 @@ class Model(NamedTuple):
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             return True
         with contextlib.suppress(NotImplementedError):
-            return self.inner.training and hasattr(self.inner.get_input_embeddings(), "neftune_noise_alpha")
+            embedding = self.inner.get_input_embeddings()
+            return hasattr(embedding, "neftune_noise_alpha") and embedding.training
         return False
 
     @property

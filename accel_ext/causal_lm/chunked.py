@@ -58,10 +58,18 @@ def _chunk_size(tokens: int, vocabulary: int, device: torch.device) -> int:
     return -(-tokens // fewest)
 
 
+def _with_entropy(correct: Tensor, log_probabilities: Tensor, counted: Tensor) -> Tensor:
+    entropies = -log_probabilities.exp().mul_(log_probabilities).sum(dim=1)
+    return torch.stack([correct.float(), torch.where(counted, entropies, 0.0).sum()])
+
+
 def softmax_chunk(
-    logits: Tensor, labels: Tensor, factor: Tensor | None, rule: LogitRule, vocabulary: int
+    logits: Tensor, labels: Tensor, factor: Tensor | None, rule: LogitRule, vocabulary: int, entropy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The summed loss, the number of right guesses, and `factor` times the loss's gradient by the logits."""
+    """The summed loss, the number of right guesses, and `factor` times the loss's gradient by the logits.
+
+    With `entropy`, the second result is a pair: the right guesses, and the summed entropy of the predictions.
+    """
     counted = labels != IGNORED
     targets = torch.where(counted, labels, 0).unsqueeze(1)
     scores = capped = rule(logits.float())
@@ -71,6 +79,8 @@ def softmax_chunk(
     correct = (scores.max(dim=1).indices == labels).sum()
     log_probabilities = scores.log_softmax(dim=1)
     loss = -torch.where(counted, log_probabilities.gather(1, targets).squeeze(1), 0.0).sum()
+    if entropy:
+        correct = _with_entropy(correct, log_probabilities[:, :vocabulary], counted)
     if factor is None:
         return loss, correct, None
     if torch.compiler.is_compiling():  # a scatter would split the fused kernel
@@ -102,6 +112,7 @@ class _Job(NamedTuple):
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
     weight_gradient: Tensor | None  # the step's own buffer, which saves a vocabulary x width tensor
     half_weight: Tensor | None  # the step's own copy, which saves a cast
+    entropy: bool = False
 
 
 def _padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
@@ -152,7 +163,7 @@ def _sweep(
             logits, here = F.linear(hidden[rows], weight, bias), factor if factors is None else factors[rows].clone()
             # Copies, because Dynamo would compile anew for each offset of a slice into a tensor of another size.
             targets = labels[rows].clone() if job.rows_vary else labels[rows]
-            *result, by_logits = _run(softmax_chunk, job, logits, targets, here, job.rule, vocabulary)
+            *result, by_logits = _run(softmax_chunk, job, logits, targets, here, job.rule, vocabulary, job.entropy)
             del logits
             results.append(result)
             if by_hidden is not None:
@@ -162,7 +173,7 @@ def _sweep(
             if by_bias is not None:
                 by_bias += by_logits.sum(dim=0, dtype=torch.float32)
             del by_logits
-    loss, correct = (torch.stack(column).sum() for column in zip(*results, strict=True))
+    loss, correct = (torch.stack(column).sum(dim=0) for column in zip(*results, strict=True))
     by_weight = by_weight if job.weight_gradient is None else None
     gradients = zip((by_hidden, by_weight, by_bias), (tokens, vocabulary, vocabulary), strict=True)
     return loss, correct, [g if g is None or len(g) == length else g[:length] for g, length in gradients]
@@ -248,19 +259,26 @@ def _recomputed(function: Callable[[Tensor, Tensor], Any], hidden: Tensor, head:
     return [checkpoint(of_chunk, rows, targets, use_reentrant=False) for rows, targets in chunks]
 
 
-def mean_loss(hidden: Tensor, head: Head, labels: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states."""
+def mean_loss(
+    hidden: Tensor, head: Head, labels: Tensor, count: Tensor, entropy: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The mean loss over `count` labels, and the right guesses, for `[tokens, width]` hidden states.
+
+    With `entropy`, the second result is a pair, as in `softmax_chunk`.
+    """
+
+    def of_chunk(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        correct = (logits.argmax(dim=1) == targets).sum()
+        if entropy:
+            correct = _with_entropy(correct, logits.detach().log_softmax(dim=1), targets != IGNORED)
+        return F.cross_entropy(logits, targets, reduction="sum"), correct
+
     if head.weight is None:
-        results = _recomputed(
-            lambda logits, y: (F.cross_entropy(logits, y, reduction="sum"), (logits.argmax(dim=1) == y).sum()),
-            hidden,
-            head,
-            labels,
-        )
-        loss, correct = (torch.stack(column).sum() for column in zip(*results, strict=True))
+        results = _recomputed(of_chunk, hidden, head, labels)
+        loss, correct = (torch.stack(column).sum(dim=0) for column in zip(*results, strict=True))
         return loss / count, correct
     step = current_step.get() or StepContext()
-    job, expected = _job(step, hidden, head, may_claim=True), None
+    job, expected = _job(step, hidden, head, may_claim=True)._replace(entropy=entropy), None
     if any(job.needs) and step.expected_gradient is not None:
         expected = step.expected_gradient(count).to(count.device)
     elif any(job.needs) and head.dtype != torch.float16:
