@@ -1,6 +1,7 @@
 """The update of a stock AdamW, Adam or SGD, done on flat buffers. `optimizer.state` holds views of them."""
 
 from collections.abc import Iterable
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -117,7 +118,8 @@ class FusedUpdate:
         table = compiled(_table, compile)(self._rule, self._hyperparameters, self._steps, live, unscale)
         kernel = compiled(type(self._rule).kernel, compile)
         for buffers, moments in self._buckets:
-            if compile is not None:
-                _compat.mark_rows_dynamic(*buffers.tensors())
-            for piece in self._layout.pieces(*buffers) if compile is None else (buffers,):
-                kernel(self._rule, Buffers(*piece), table, moments, clear)
+            is_one_pass = compile is not None and moments.compiles_to_one_pass(table.device)
+            for piece in (buffers,) if is_one_pass else starmap(Buffers, self._layout.pieces(*buffers)):
+                if compile is not None:
+                    _compat.mark_rows_dynamic(*piece.tensors())
+                kernel(self._rule, piece, table, moments, clear)

@@ -38,6 +38,10 @@ class Moments(ABC, Generic[Stored]):
         """The second moment to divide by. Without rounding, it is never below `ratio` times the first's square."""
         return second
 
+    def compiles_to_one_pass(self, device: torch.device) -> bool:
+        """Whether a compiled kernel needs no temporary, and so can take a whole bucket at once."""
+        return True
+
 
 class Fp32Moments(Moments[Tensor]):
     """Kernels work on the buffer itself."""
@@ -106,6 +110,10 @@ class Int8Moments(Moments[int8.Blocks]):
         """Small values are coarse, so the first moment may have been rounded far up and the second far down."""
         # Never 0: with `eps=0`, a NaN in a row's padding would reach the row's scale.
         return torch.maximum(second, first.square().mul_(ratio)).clamp_(min=torch.finfo(torch.float32).tiny)
+
+    def compiles_to_one_pass(self, device: torch.device) -> bool:
+        """Until a row's scale is known, Triton holds its values in registers. The code for a CPU writes them out."""
+        return device.type == "cuda"
 
 
 def moments_for(choice: str, is_compact: bool) -> Moments:
