@@ -43,23 +43,35 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     `position_ids`. Positions that restart at 0 mark packed documents. The weight is the number of label tokens; the
     metrics are `accuracy` and `correct`. As a step's loss, it has each batch go through `unpad` first.
     """
+    return next_token_loss(model, batch)
+
+
+def next_token_loss(
+    model: nn.Module, batch: Mapping[str, Any], divisor: Tensor | None = None, entropy: bool = False
+) -> WeightedLoss:
+    """`divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics.
+
+    Both are for a model whose head can be replaced.
+    """
     known = checked(model, batch, "causal_lm_loss")
     targets, covers_all = (all_targets(batch), None) if known.able.rule is None else targets_of(batch)
     weight = (targets != IGNORED).sum()
-    count = weight.clamp(min=1).float()
+    count, metrics = weight.clamp(min=1).float(), {}
     if known.able.rule is None:
         logits, own = known.whole_logits(batch)
         loss = torch.where(weight > 0, F.cross_entropy(logits.float(), targets) if own is None else own, 0.0)
         correct = (logits.argmax(dim=1) == targets).sum()
     else:
-        guesses = []
+        guesses, whole = [], count if divisor is None else torch.where(divisor > 0, divisor, 1.0)
 
         def mean_loss(hidden: Tensor, head: Head) -> Tensor:
             # A label that was added after `unpad` would be passed over. NaN makes the step refuse to learn from that.
-            total = count if covers_all is None else torch.where(covers_all, count, torch.nan)
-            loss, correct = chunked.mean_loss(hidden, head, targets.to(hidden.device), total.to(hidden.device))
+            total = whole if covers_all is None else torch.where(covers_all, whole, torch.nan)
+            loss, correct = chunked.mean_loss(hidden, head, targets.to(hidden.device), total.to(hidden.device), entropy)
             guesses.append(correct)
             return loss
 
         loss, correct = known.with_head_replaced(batch, mean_loss), guesses[0]
-    return WeightedLoss(loss, weight, {"accuracy": correct / count, "correct": correct})
+        if entropy:
+            correct, metrics["entropy"] = correct.unbind()
+    return WeightedLoss(loss, weight, {"accuracy": correct / count, "correct": correct, **metrics})

@@ -24,6 +24,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
+    instead_of_next_step: Callable[[], None] | None = None  # set by a trainer whose gradients a `Step` holds
     needs_our_update = False  # torch's own `step` could not read its masters or its moments
 
     def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", store: Store):
@@ -60,7 +61,9 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.store.refresh(weights_may_have_changed=True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if self.loop is None:
+        if (update := vars(self).pop("instead_of_next_step", None)) is not None:
+            update()
+        elif self.loop is None:
             super().step(closure)
         elif self.gradient_state.sync_gradients and not self.loop.step(self, closure):
             self.set_skipped(False)

@@ -176,7 +176,7 @@ class Store:
         while self.restored:
             self.restored.pop().is_restored = False
 
-    def finish_update(self, touched: int, skipped: bool) -> None:
+    def finish_update(self, touched: int, skipped: bool, clear: bool = True) -> None:
         """Show the fused update's state, or run the optimizer's own `step` on gradients that are ready for it."""
         self.forget_restored()
         if self.fused is not None:
@@ -190,7 +190,8 @@ class Store:
                     parameter.grad = parameter.grad.to_sparse(1)
             self.optimizer.step()
             self.gradients.show(0)
-        self.gradients.zero()
+        if clear:
+            self.gradients.zero()
 
 
 Engine = Store  # its name in earlier releases

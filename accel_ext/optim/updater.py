@@ -67,7 +67,7 @@ class Updater:
             else:
                 store.gradients.multiply(verdict.factor)
 
-    def finish(self, touched: list[int], skipped: bool) -> None:
+    def finish(self, touched: list[int], skipped: bool, clear: bool = True) -> None:
         """The part on the host."""
         for store, mask in zip(self.stores, touched, strict=True):
-            store.finish_update(mask, skipped)
+            store.finish_update(mask, skipped, clear)
