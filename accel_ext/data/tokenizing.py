@@ -98,7 +98,8 @@ class Encoder:
                 if len(stored) and (highest := int(token_ids(stored).max())) >= self._vocab_size:
                     raise DataError(
                         f"{source.name}: holds token {highest}, but the model has only {self._vocab_size} embeddings; "
-                        "use the model's own tokenizer, or train all weights so that the embeddings can grow"
+                        "use the model's own tokenizer, name the new tokens with --add_tokens, or train all weights so "
+                        "that the embeddings can grow"
                     )
                 tally.tokens += len(stored)
                 tally.trained_tokens += int((stored >= 0).sum())

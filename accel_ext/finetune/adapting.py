@@ -1,33 +1,53 @@
 """Choose what trains: LoRA adapters, or all weights but the frozen ones."""
 
+import copy
 import re
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from .errors import RecipeError, brief
+from .models import load_vocabulary
 from .multimodal import towers
 from .options import Options
+from .quantised import is_quantised
 from .released import continues_released_run
+from .vocabulary import ROWS, Vocabulary, resize
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 
-def adapt(model: Any, options: Options) -> Any:
-    released = continues_released_run(options)
+def adapt(model: Any, options: Options, vocabulary: Vocabulary | None = None) -> Any:
+    """`model` comes from `load_model`, or is a skeleton. Given the run's `vocabulary`, no tokenizer is loaded."""
+    released, vocabulary = continues_released_run(options), vocabulary or load_vocabulary(options)
+    resize(model, vocabulary)
     unused = [] if released else towers(model)
-    for name in unused:
-        model.get_submodule(name).requires_grad_(False)
-    if options.lora_rank:
-        model = _with_lora(model, options, unused, released)
+    unreached = [model.get_submodule(name) for name in unused]
+    if options.adapter:  # It may have layers in a tower, which are frozen with the tower.
+        model = _carried_on(model, options, vocabulary, unused)
+    for module in unreached:
+        module.requires_grad_(False)
+    if options.lora_rank and not options.adapter:
+        model = _with_lora(model, options, vocabulary, unused, released)
     parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied weight answers to both its names.
     for pattern in options.freeze:
-        matched = [parameter for name, parameter in parameters.items() if _matches(name, pattern)]
+        matched = [name for name in parameters if _matches(name, pattern)]
         if not matched:
             names = list(parameters)
             raise RecipeError(f"--freeze {pattern} matches no parameter; they run from {names[0]} to {names[-1]}")
-        for parameter in matched:
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
+        for name in matched:
+            if not (vocabulary.trained and ROWS in name):
+                parameters[name].requires_grad_(False)
+    if vocabulary.trained or options.adapter:
+        from . import new_rows
+
+        if not options.uses_lora:
+            new_rows.add_to_frozen(model, vocabulary.trained)
+        new_rows.use_our_layers(model)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RecipeError("--freeze leaves nothing to train; use narrower patterns")
     return model
 
@@ -53,7 +73,7 @@ def frozen_experts(model: nn.Module) -> list[str]:
     ]
 
 
-def _with_lora(model: Any, options: Options, unused: list[str], released: bool) -> Any:
+def _lora_config(model: Any, options: Options, unused: list[str], released: bool) -> "LoraConfig":
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -81,7 +101,7 @@ def _with_lora(model: Any, options: Options, unused: list[str], released: bool) 
                     name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")
                 }
                 raise RecipeError(f"{flag} {name} matches no module; this model has {', '.join(sorted(layers))}")
-    config = peft.LoraConfig(
+    return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
@@ -92,7 +112,56 @@ def _with_lora(model: Any, options: Options, unused: list[str], released: bool) 
         modules_to_save=list(options.lora_modules_to_save) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+
+
+def _with_lora(model: Any, options: Options, vocabulary: Vocabulary, unused: list[str], released: bool) -> Any:
+    import peft
+
+    from . import new_rows
+
+    config = _lora_config(model, options, unused, released)
+    _refuse_quantised(model, config.modules_to_save, "leave it out of --lora_modules_to_save")
+    if vocabulary.trained:
+        config = new_rows.add_to_lora(config, model, vocabulary.trained, is_new=True)
     try:
         return peft.get_peft_model(model, config)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise RecipeError(f"cannot add LoRA ({brief(error):.300}); check --lora_target_modules") from error
+
+
+def _refuse_quantised(model: nn.Module, saved: list[str] | None, fix: str) -> None:
+    for name, layer in model.named_modules():
+        if is_quantised(layer) and any(_matches(name, module) for module in saved or ()):
+            raise RecipeError(f"{name} is quantised, so it cannot be trained in full; {fix}")
+
+
+def _carried_on(model: Any, options: Options, vocabulary: Vocabulary, unused: list[str]) -> Any:
+    from . import adapter_files, continuing
+
+    saved = adapter_files.read_config(str(options.adapter)).modules_to_save
+    _refuse_quantised(model, saved, "this adapter needs a base that is not quantised")
+    wanted = None
+    if options.lora_target_modules or options.lora_modules_to_save:
+        wanted = _parts(_with_lora(_skeleton_of(model), options, Vocabulary(), unused, False))
+    model = continuing.with_saved_lora(model, options, vocabulary)
+    for flag, own in _parts(model).items() if wanted else ():
+        if wanted and getattr(options, flag) and (odd := sorted(own ^ wanted[flag])):
+            raise RecipeError(
+                f"--{flag} contradicts the adapter, which {'has' if odd[0] in own else 'lacks'} {odd[0]}; "
+                "leave the flag out"
+            )
+    return model
+
+
+def _skeleton_of(model: Any) -> Any:
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))
+
+
+def _parts(model: Any) -> dict[str, set[str]]:
+    """The layers with adapters and those that train in full, by the option that names them."""
+    layers = dict(model.get_base_model().named_modules())
+    return {
+        "lora_target_modules": {name for name, layer in layers.items() if hasattr(layer, "lora_A")},
+        "lora_modules_to_save": {name for name, layer in layers.items() if hasattr(layer, "modules_to_save")},
+    }

@@ -1,6 +1,7 @@
 """What a run will not be able to learn, found from the model's skeleton so that `--dry_run` can say it too."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,11 +9,15 @@ import torch
 from transformers import GenerationConfig
 
 from ..data import Splits
+from ..data.specials import special_tokens
 from .adapting import frozen_experts
 from .models import load_config
-from .multimodal import whole_class
+from .multimodal import lacks_processor, whole_class
 from .options import Options
+from .provenance import check_base
+from .quantised import WIDENED, method_of
 from .stopping import as_list, trained_stops
+from .vocabulary import ROWS
 
 
 def _own_stops(options: Options, model: Any) -> set[int]:
@@ -33,39 +38,74 @@ def _blank_rows(head: Any, ids: list[int]) -> set[int]:
     return {token for token, is_blank in zip(ids, blank.tolist(), strict=True) if is_blank}
 
 
+def _trained_rows(head: Any) -> set[int]:
+    by_adapter = (getattr(layer, "token_indices", {}) for layer in head.modules())
+    return {token for indices in by_adapter for tokens in indices.values() for token in tokens}
+
+
 def _unlearnable_tokens(options: Options, data: Splits, model: Any, tokenizer: Any, is_base: bool) -> Iterator[str]:
     head = model.get_output_embeddings()
-    if any(weight.requires_grad for weight in head.parameters()):
+    if any(weight.requires_grad and ROWS not in name for name, weight in head.named_parameters()):
         return
-    special = sorted(tokenizer.added_tokens_decoder.keys() & data.label_ids())
+    special = sorted((tokenizer.added_tokens_decoder.keys() & data.label_ids()) - _trained_rows(head))
     # A model that does not stop at the end of a turn was never trained with the template's tokens.
     suspects = set(special) - _own_stops(options, model) if is_base else _blank_rows(head, special)
     if suspects:
-        names = ", ".join(tokenizer.convert_ids_to_tokens(sorted(suspects)[:4]))
-        fix = "pass --lora_modules_to_save lm_head" if options.lora_rank else "leave the head out of --freeze"
+        tokens = tokenizer.convert_ids_to_tokens(sorted(suspects))
+        fix = f"pass --add_tokens {shlex.join(tokens[:16])} to train just those rows"
+        if not options.adapter:
+            fix += ", or --lora_modules_to_save lm_head" if options.lora_rank else ", or leave the head out of --freeze"
         yield (
-            f"{len(suspects)} special token(s) in the labels ({names}) seem never to have been trained in this model, "
-            f"and their rows in its head are frozen, so it may not learn to write them; {fix}, or start from an "
-            "instruction-tuned model"
+            f"{len(suspects)} special token(s) in the labels ({', '.join(tokens[:4])}) seem never to have been trained "
+            f"in this model, and their rows in its head are frozen, so it may not learn to write them; {fix}"
+        )
+
+
+def _unused_tokens(options: Options, data: Splits, tokenizer: Any) -> Iterator[str]:
+    labels, special = data.label_ids() if options.add_tokens else set(), special_tokens(tokenizer)
+    unused = [t for t in options.add_tokens if t not in special and tokenizer.convert_tokens_to_ids(t) not in labels]
+    if unused:
+        yield (
+            f"{len(unused)} of --add_tokens ({shlex.join(unused[:4])}) are in none of the labels"
+            f"{' read so far' * data.streaming}, so the model will not learn to write them; check their spelling"
+        )
+
+
+def _on_the_adapter(options: Options, config: Any, model: Any, is_base: bool) -> Iterator[str]:
+    """What a user must know to load the exported adapter."""
+    if is_base:
+        yield (
+            "an adapter is loaded with its base model's generation config, which does not stop at the end of a turn; "
+            "give generate the GenerationConfig saved beside the adapter, or pass --merge_lora"
+        )
+    if kind := whole_class(config, model):
+        yield (
+            f"load this adapter on {kind.__name__}, or with AutoPeftModelForCausalLM; on the language model alone, "
+            "which AutoModelForCausalLM gives, its weights have other names and may not be found"
+        )
+    if (rows := model.config.get_text_config().vocab_size) != config.get_text_config().vocab_size:
+        yield (
+            f"this adapter needs embeddings of {rows} rows; call resize_token_embeddings({rows}) on the base before "
+            "you load it (AutoPeftModelForCausalLM grows them to fit the tokenizer), or pass --merge_lora"
         )
 
 
 def cautions(options: Options, data: Splits, model: Any, tokenizer: Any) -> Iterator[str]:
     """`model` has been through `adapt`. With weights in it, a little more can be found."""
+    config = load_config(options)
     is_base = not set(trained_stops(options, data, tokenizer)) <= _own_stops(options, model)
+    if options.adapter and (doubt := check_base(options)):
+        yield doubt
+    if (method := method_of(config)) in WIDENED:
+        yield f"the checkpoint is quantised with {method}, which has no backward pass, so it is dequantised as it loads"
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)
-    if is_base and options.lora_rank and not options.merge_lora:
-        yield (
-            "an adapter is loaded with its base model's generation config, which does not stop at the end of a turn; "
-            "give generate the GenerationConfig saved beside the adapter, or pass --merge_lora"
-        )
-    if options.lora_rank and not options.merge_lora and (kind := whole_class(load_config(options), model)):
-        yield (
-            f"load this adapter on {kind.__name__}, or with AutoPeftModelForCausalLM; on the language model alone, "
-            "which AutoModelForCausalLM gives, its weights have other names and may not be found"
-        )
-    if options.lora_rank and (experts := frozen_experts(model)):
+    yield from _unused_tokens(options, data, tokenizer)
+    if options.uses_lora and not options.merge_lora:
+        yield from _on_the_adapter(options, config, model, is_base)
+    if options.lora_rank and not options.adapter and (experts := frozen_experts(model)):
         yield (
             f"{len(experts)} weights of fused experts get no adapter, the first being {experts[0]}; to adapt them too, "
             "pass --lora_target_modules all-linear experts"
         )
+    if config.get_text_config() is not config and lacks_processor(options.model_name_or_path):
+        yield "this multimodal checkpoint has no processor files, so the export will have none, and takes text alone"

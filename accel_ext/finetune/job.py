@@ -12,13 +12,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from .. import Accelerator
 from ..causal_lm import enable_activation_checkpointing
 from ..checkpoint import preflight
-from . import failures, inputs, models, optimizing, summary
+from . import export_checks, failures, inputs, models, optimizing, summary
 from .adapting import adapt
 from .cautions import cautions
 from .defaults import step_modes
 from .options import Options
 from .output import choose_output
 from .state import RunState, Settings, settings_of
+from .stopping import trained_stops
 
 
 class Job:
@@ -41,6 +42,9 @@ class Job:
             self.skeleton = adapt(models.build_model(options, self.config), options)
         self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started, self.kind)
         self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, on_host=True, kind=self.kind)
+        export_checks.rehearse(options, self.config, self.tokenizer, trained_stops(options, self.data, self.tokenizer))
+        if not options.dry_run:  # which may be made for another machine
+            export_checks.refuse_shortages(options, self.config, self.skeleton, self.output.folder)
         self.notes: list[str] = []
 
     @property
@@ -75,6 +79,8 @@ class Job:
                 self.data.lay_out(pack=False)
             RunState(self.settings()).load_state_dict(saved)  # refuses or tells, as a run would
         say(summary.describe_data(self.data, self.loader, self.updates), *self._notes_on(self.skeleton), sep="\n")
+        for shortage in export_checks.shortages(self.options, self.config, self.skeleton, self.output.folder):
+            say(summary.labelled("note", shortage))
         say(self._example())
         say(summary.memory_plan(self.options, self.config, accelerator.mixed_precision, accelerator.device))
         return 0

@@ -27,7 +27,7 @@ def make_accelerator(options: Options) -> Accelerator:
     accelerator = Accelerator(
         mixed_precision=choose_precision(options).name,
         gradient_accumulation_steps=options.gradient_accumulation_steps,
-        precision_policy=PrecisionPolicy(master_weights=options.master_weights),  # type: ignore[arg-type]
+        precision_policy=PrecisionPolicy(master_weights=options.master_weights, moments=options.moments),  # type: ignore[arg-type]
         log_with=list(options.report_to) or None,
         project_dir=options.output_dir or ".",
     )

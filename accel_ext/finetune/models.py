@@ -1,43 +1,37 @@
 """Load the config, the tokenizer and the model that the options name."""
 
+import contextlib
 import copy
 import difflib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import RepositoryNotFoundError
-from safetensors import SafetensorError
 
-from .errors import RecipeError, brief
+from . import adapter_files, quantised
+from .errors import RecipeError
+from .loading import loading
 from .options import Options
+from .released import continues_released_run
+from .vocabulary import Vocabulary, grow, token_layers, with_tokens
 
 _USUAL_BLOCK_SIZE = 1024
 
 
-@contextmanager
-def _loading(what: str, name: str, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "mismatch" not in str(error):  # Weights that do not fit the config.
-            raise
-        cause = brief(error)
-        if isinstance(error.__cause__, RepositoryNotFoundError) or "Repo id must" in cause:
-            cause = "it is neither a folder nor a Hub repository that you can read"
-        raise RecipeError(f"{name}: cannot load the {what} ({cause:.300}); check {flag}") from error
+def _source(options: Options, name: str | None) -> dict[str, Any]:
+    return {"trust_remote_code": options.trust_remote_code, "revision": adapter_files.revision_of(options, name)}
 
 
 def load_config(options: Options) -> Any:
     name = options.config_name or options.model_name_or_path
     if name and (Path(name) / "adapter_config.json").is_file():
-        raise RecipeError(f"{name}: holds an adapter, not a model; resume its run, or export that with --merge_lora")
+        raise RecipeError(f"{name}: holds an adapter, not a model; to carry on from it, pass it as --adapter")
     if name:
-        with _loading("model", name, "--config_name" if options.config_name else "--model_name_or_path"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        flag = "--config_name" if options.config_name else "--model_name_or_path"
+        flag += ", which by default is the base that the adapter names" * bool(options.adapter)
+        with loading("model", name, flag):
+            config = transformers.AutoConfig.from_pretrained(name, **_source(options, name))
     elif options.model_type in transformers.CONFIG_MAPPING:
         config = transformers.AutoConfig.for_model(options.model_type)
     else:
@@ -47,6 +41,7 @@ def load_config(options: Options) -> Any:
     masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
     if masked or config.is_encoder_decoder or not (remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise RecipeError(f"{name or options.model_type}: is not a causal language model; pass a decoder-only one")
+    quantised.check(options, config)
     return config
 
 
@@ -64,23 +59,76 @@ def choose_block_size(options: Options, config: Any) -> int:
     return options.block_size or min(_USUAL_BLOCK_SIZE, context or _USUAL_BLOCK_SIZE)
 
 
-def load_tokenizer(options: Options) -> Any:
-    name = str(options.tokenizer_name or options.model_name_or_path)
-    with _loading("tokenizer", name, "--tokenizer_name"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+def _read_tokenizer(options: Options, name: str | None) -> Any:
+    """With no name, the one that the starting weights were trained with: the adapter's, or else the model's."""
+    name = name or str(adapter_files.holding(options, "tokenizer_config.json", "tokenizer.json"))
+    with loading("tokenizer", name, "--tokenizer_name"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_source(options, name))
     # Given only a config, transformers builds a tokenizer that knows its special tokens and nothing else.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise RecipeError(f"{name}: holds no tokenizer; pass --tokenizer_name")
-    if options.chat_template:
-        with _loading("chat template", options.chat_template, "--chat_template"):
-            tokenizer.chat_template = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
     return tokenizer
 
 
-def vocabulary_size(options: Options, config: Any, tokenizer: Any) -> int:
-    """The embeddings grow to fit the tokenizer, but only if all weights train: frozen new rows would stay random."""
+def load_tokenizer(options: Options) -> Any:
+    tokenizer = _read_tokenizer(options, options.tokenizer_name)
+    if options.chat_template:
+        with loading("chat template", options.chat_template, "--chat_template"):
+            tokenizer.chat_template = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
+    return with_tokens(tokenizer, options.add_tokens) if options.add_tokens else tokenizer
+
+
+def _starting_rows(options: Options, config: Any, tokenizer: Any) -> int:
+    """The embeddings' rows before this run adds any. An adapter may have been trained with more or fewer."""
     rows = config.get_text_config().vocab_size
-    return rows if options.lora_rank or options.freeze else max(rows, len(tokenizer))
+    if not options.adapter:
+        return rows
+    with torch.device("meta"):
+        layers = list(token_layers(build_model(options, config)))
+    if saved := adapter_files.saved_rows(options.adapter, layers):
+        if saved < min(rows, tokenizer.vocab_size):
+            raise RecipeError(
+                f"{options.adapter}: was made for another model, with {saved:,} tokens, and does not fit "
+                f"{options.model_name_or_path}, which has {rows:,}; pass its own base as --model_name_or_path"
+            )
+        return saved
+    return max(
+        [rows, *(1 + index for index in adapter_files.token_indices(adapter_files.read_config(options.adapter)))]
+    )
+
+
+def vocabulary_of(options: Options, config: Any, tokenizer: Any) -> Vocabulary:
+    """New tokens are those of `--add_tokens`, and those that `--tokenizer_name` adds to the model's own tokenizer.
+
+    If all weights train, the embeddings grow to fit any tokenizer. Otherwise they grow only by rows that train.
+    """
+    start, own = _starting_rows(options, config, tokenizer), None
+    if options.model_name_or_path and (options.add_tokens or options.tokenizer_name):
+        with contextlib.suppress(RecipeError):  # The model came without one.
+            own = _read_tokenizer(options, None)
+    named, unseen = tokenizer.convert_tokens_to_ids(list(options.add_tokens)), range(0)
+    is_extended = own is not None and own.get_vocab().items() <= tokenizer.get_vocab().items()
+    if own is not None and is_extended and not continues_released_run(options):
+        unseen = range(len(own), len(tokenizer))
+    new = {*named, *unseen}
+    trains_all = not (options.uses_lora or options.freeze)
+    rows = max(start, len(tokenizer) if trains_all else 1 + max(new, default=0))
+    spellings = {}
+    for token in sorted({*unseen, *(token for token in named if token >= start)}):
+        pieces = [] if own is None else own(tokenizer.decode([token]), add_special_tokens=False)["input_ids"]
+        spellings[token] = [piece for piece in pieces if piece < min(start, config.get_text_config().vocab_size)]
+    return Vocabulary(rows, spellings, () if trains_all else tuple(sorted(new.union(range(start, rows)))))
+
+
+def load_vocabulary(options: Options) -> Vocabulary:
+    """`vocabulary_of`, for a caller that has only the options."""
+    if not (options.add_tokens or options.tokenizer_name or options.adapter):
+        return Vocabulary()
+    return vocabulary_of(options, load_config(options), load_tokenizer(options))
+
+
+def vocabulary_size(options: Options, config: Any, tokenizer: Any) -> int:
+    return vocabulary_of(options, config, tokenizer).rows or config.get_text_config().vocab_size
 
 
 def build_model(options: Options, config: Any) -> Any:
@@ -90,18 +138,21 @@ def build_model(options: Options, config: Any) -> Any:
     )
 
 
-def load_model(options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str, kind: Any = None) -> Any:
-    """`kind` is a class to load with, in place of `AutoModelForCausalLM`."""
-    if options.model_name_or_path is None:
+def load_model(
+    options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str, kind: Any = None, on_host: bool = False
+) -> Any:
+    """`kind` is a class to load with, in place of `AutoModelForCausalLM`.
+
+    A quantised model goes straight to this process's device, unless `on_host`. Any other is loaded on the host.
+    """
+    if (name := options.model_name_or_path) is None:
         model = build_model(options, config)
     else:
-        with _loading("model", options.model_name_or_path, "--model_name_or_path"):
+        own = copy.deepcopy(config)
+        arguments = _source(options, name) | quantised.loading_arguments(options, own, on_host)
+        with loading("model", name, "--model_name_or_path"):
             model = (kind or transformers.AutoModelForCausalLM).from_pretrained(
-                options.model_name_or_path,
-                config=copy.deepcopy(config),
-                dtype=dtype,
-                trust_remote_code=options.trust_remote_code,
+                name, config=own, dtype=dtype, **arguments
             )
-    if (rows := vocabulary_size(options, config, tokenizer)) > config.get_text_config().vocab_size:
-        model.resize_token_embeddings(rows)
+    grow(model, vocabulary_of(options, config, tokenizer))
     return model.train()

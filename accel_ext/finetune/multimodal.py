@@ -45,6 +45,18 @@ def names_in_whole(text: Any, whole: Any) -> dict[str, str]:
     return dict(zip(decoder_and_head(text), decoder_and_head(whole), strict=True))
 
 
+def moved(name: str, moves: dict[str, str], wrapper: str = "") -> str | None:
+    """What `name`, which starts with `wrapper`, becomes under these moves of modules. None if it is in none of them."""
+    for old, new in moves.items():
+        if f"{name}.".startswith(f"{wrapper}{old}."):
+            return wrapper + new + name.removeprefix(wrapper + old)
+    return None
+
+
+def lacks_processor(source: str | None) -> bool:
+    return source is not None and not any(_compat.file_if_present(source, name) for name in _PROCESSOR_FILES)
+
+
 def copy_processor(source: str, folder: Path) -> None:
     """Loading it would need the image and audio libraries, so its files are copied."""
     for name in _PROCESSOR_FILES:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from .values import column, encoding, integer, interval, number, one_of, size, truth
+from .values import column, encoding, integer, interval, number, one_of, size, token, truth
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -55,7 +55,7 @@ class Options:
     tokenizer_name: str | None = _option(None, str, "another tokenizer than the model's")
     chat_template: str | None = _option(None, str, "a Jinja file to use as the chat template")
     eos_token: str | None = _option(None, str, "the token that ends a reply (default: inferred from the template)")
-    add_tokens: tuple[str, ...] = _option((), str, "new tokens for the vocabulary, such as '<think>'", fixed=True)
+    add_tokens: tuple[str, ...] = _option((), token, "new tokens for the vocabulary, such as '<think>'", fixed=True)
     trust_remote_code: bool = _option(False, truth, "run code from the model's repository")
     low_cpu_mem_usage: bool = _option(False, truth, "accepted; weights are always loaded this way")
 
@@ -127,7 +127,9 @@ class Options:
     # Output
     output_dir: str | None = _option(None, str, "where the run is written (default: runs/clm-DATE-TIME)")
     overwrite_output_dir: bool = _option(False, truth, "replace the run that is there")
-    save_dtype: str = _option("fp32", one_of("fp32", "bf16", "fp16"), "dtype of the exported weights")
+    save_dtype: str = _option(
+        "auto", one_of("auto", "fp32", "bf16", "fp16"), "of the export; auto is fp32, or 16 bits for a merged QLoRA run"
+    )
     checkpointing_steps: int | str | None = _option(None, interval, "save step_N every N updates, or each epoch")
     save_total_limit: int | None = _option(None, integer(1), "keep only this many checkpoints")
     resume_from_checkpoint: str | None = _option(None, str, "a step_N folder, or latest")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import yaml
 
+from .adapter_files import with_adapter
 from .errors import RecipeError, brief
 from .options import DEFAULT_MODEL, DEMO, Options
 from .values import column, truth
@@ -38,10 +39,12 @@ def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = N
     if "config" in given:
         from_file = _read_config(kind, given.pop("config"), configs)
         # Either flag replaces the file's training data, and a number of epochs its number of updates.
+        # An adapter brings its own LoRA settings.
         for flag, displaced in (
             ("train_file", ("dataset_name", "dataset_config_name")),
             ("dataset_name", ("train_file",)),
             ("num_train_epochs", ("max_train_steps",)),
+            ("adapter", ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")),
         ):
             from_file = {key: value for key, value in from_file.items() if not (flag in given and key in displaced)}
         given = from_file | given
@@ -50,7 +53,7 @@ def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = N
     if not given.keys() & {"train_file", "dataset_name"}:
         given = DEMO | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
     options = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
-    return _checked(_completed(options))
+    return _checked(_completed(with_adapter(options, set(given)) if options.adapter else options))
 
 
 def _fields(kind: type[Options]) -> dict[str, Field[Any]]:
@@ -153,7 +156,7 @@ def _checked(options: T) -> T:
             "--validation_file needs data to train on; pass --train_file or --dataset_name",
         ),
         (options.streaming and not options.max_train_steps, "a stream has no known length; pass --max_train_steps"),
-        (stray, f"--{stray and stray[0]} needs --lora_rank"),
+        (stray, f"--{stray and stray[0]} needs --lora_rank or --adapter"),
         (from_scratch and not options.tokenizer_name, "training from scratch needs --tokenizer_name"),
         (
             from_scratch and (options.lora_rank or options.freeze),

@@ -123,7 +123,7 @@ class Training:
         if job.accelerator.is_main_process:
             check_converged(state, chosen, len(job.tokenizer))
             stops = trained_stops(job.options, job.data, job.tokenizer)
-            exported = export(weights, job.options, job.config, job.tokenizer, folder, stops)
+            exported = export(weights, job.options, job.config, job.tokenizer, folder, stops, job.skeleton)
             write_results(state, chosen, folder, step_stats=dataclasses.asdict(self._step.stats))
             print(summary.describe_end(state, chosen, job.updates, job.data, self._step))
             print(summary.labelled("saved", f"{exported}, tokenizer, metrics and loss curve in {folder}"))

@@ -88,3 +88,9 @@ def size(text: str) -> int:
     if not match or not float(match[1]):
         raise ArgumentTypeError(f"expected a size such as 24GiB or 39.39GiB, not {text!r}")
     return int(float(match[1]) * 2 ** (20 if match[2] == "m" else 30))
+
+
+def token(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError(f"expected a token such as '<think>', not {text!r}")
+    return text

@@ -1,0 +1,24 @@
+"""One line for whatever goes wrong in reading a model's files."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub.errors import RepositoryNotFoundError
+from safetensors import SafetensorError
+
+from .errors import RecipeError, brief
+
+
+@contextmanager
+def loading(what: str, name: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        cause = brief(error)
+        # Weights that do not fit the config, and a damaged .bin file.
+        if isinstance(error, RuntimeError) and "mismatch" not in str(error) and "PytorchStreamReader" not in cause:
+            raise
+        if isinstance(error.__cause__, RepositoryNotFoundError) or "Repo id must" in cause:
+            cause = "it is neither a folder nor a Hub repository that you can read"
+        raise RecipeError(f"{name}: cannot load the {what} ({cause:.300}); check {flag}") from error

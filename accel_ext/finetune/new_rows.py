@@ -1,0 +1,90 @@
+"""Train a few rows of a frozen embedding or head. Importing this module imports peft."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import peft
+import torch
+import torch.nn.functional as F
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .errors import RecipeError
+from .vocabulary import ROWS, token_layers
+
+
+class RowsLayer(TrainableTokensLayer):
+    """peft's layer with the same result, for a step.
+
+    peft's own copies the whole matrix at each call, makes a gradient of that size, and sends the indices from the host,
+    which a CUDA graph cannot record.
+    """
+
+    ids: Tensor
+    slots: Tensor  # for each token, its place among the trained rows, or -1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.disable_adapters or self.merged:
+            return super().forward(x)
+        base = self.base_layer
+        rows = getattr(self, ROWS)[self.active_adapters[0]].to(base.weight.dtype)
+        if isinstance(base, nn.Linear):
+            own = F.linear(x, rows, None if base.bias is None else base.bias[self.ids])
+            return F.linear(x, base.weight, base.bias).index_copy(-1, self.ids, own)
+        slots = self.slots[x]
+        found = torch.where(slots[..., None] >= 0, F.embedding(slots.clamp(min=0), rows), F.embedding(x, base.weight))
+        scale = getattr(base, "embed_scale", None)
+        return found if scale is None else found * (scale.to(found.dtype) if isinstance(scale, Tensor) else scale)
+
+
+def use_our_layers(model: PreTrainedModel | peft.PeftModel) -> None:
+    for layer in model.modules():
+        if type(layer) is TrainableTokensLayer:
+            weight = layer.base_layer.weight
+            ids = torch.tensor(layer.token_indices[layer.active_adapters[0]], device=weight.device)
+            slots = torch.full((len(weight),), -1, device=weight.device)
+            slots[ids] = torch.arange(len(ids), device=weight.device)
+            layer.__class__ = RowsLayer
+            layer.register_buffer("ids", ids, persistent=False)
+            layer.register_buffer("slots", slots, persistent=False)
+
+
+def is_named(layer: str, names: Sequence[str] | set[str] | None) -> bool:
+    return any(f".{layer}".endswith(f".{name}") for name in names or ())
+
+
+def add_to_lora(
+    config: peft.LoraConfig, model: PreTrainedModel, tokens: Sequence[int], is_new: bool
+) -> peft.LoraConfig:
+    """The config that also trains these tokens' rows, after any that it has. `is_new` is false for a saved adapter."""
+    layers = token_layers(model)
+    (embeddings, head), frozen = layers, [name for name in layers if not is_named(name, config.modules_to_save)]
+    tied = layers[embeddings].weight is layers[head].weight
+    for name in frozen:
+        if config.target_modules and check_target_module_exists(config, name):
+            fix = "leave it out of --lora_target_modules" if is_new else "merge the adapter first"
+            raise RecipeError(f"peft cannot train new tokens in {name}, which has a LoRA adapter; {fix}")
+    if tied and len(frozen) == 1:
+        fix = "name both in --lora_modules_to_save, or neither" if is_new else "merge the adapter first"
+        raise RecipeError(f"new tokens need {embeddings} and {head} to stay tied, but only one trains in full; {fix}")
+    had = config.trainable_token_indices or {}
+    had = dict(had) if isinstance(had, dict) else {embeddings: had}
+    for name in frozen:
+        key = next((key for key in had if is_named(name, [key])), None)
+        if key or not (tied and name == head):  # peft ties the head's rows to those of the embeddings
+            had[key or name] = list(dict.fromkeys([*had.get(key, ()), *tokens]))
+    keep_tied = config.ensure_weight_tying or (tied and is_new and not frozen)
+    return dataclasses.replace(config, trainable_token_indices=had or None, ensure_weight_tying=keep_tied)
+
+
+def add_to_frozen(model: PreTrainedModel, tokens: Sequence[int]) -> None:
+    """With no LoRA: train these rows in whichever of the two layers `--freeze` has frozen."""
+    layers = {layer.weight: name for name, layer in reversed(token_layers(model).items())}
+    if frozen := [name for weight, name in layers.items() if not weight.requires_grad]:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        config = peft.TrainableTokensConfig(token_indices=list(tokens), target_modules=frozen)
+        peft.inject_adapter_in_model(config, model)
+        for weight in trained:  # peft freezes all that is not its own
+            weight.requires_grad_(True)
