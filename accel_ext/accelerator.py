@@ -23,7 +23,7 @@ from .errors import PrecisionError
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
 from .optim.store import Store, refuse_unfit_for_int8, why_not_compact
-from .precision import bridges, casting
+from .precision import bridges, casting, quantised
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from .step.arguments import foreign_engine
@@ -136,6 +136,7 @@ class Accelerator(accelerate.Accelerator):
         for optimizer in given if self.precision_policy.moments == "int8" else ():
             refuse_unfit_for_int8(optimizer, self.is_fsdp2)
         if self.is_fsdp2:
+            quantised.refuse_sharding(models)
             distributed.configure_fsdp2(self.state.fsdp_plugin, self.precision_policy)
         to_cast = list(dict.fromkeys([*models, *self._precision.outdated_by(given)]))
         self._precision.apply(to_cast, optimizers, self.device, self._compact_obstacle(to_cast, optimizers))

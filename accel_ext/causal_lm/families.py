@@ -21,7 +21,7 @@ FAMILIES = (
 )
 _KNOWN_CODE = (
     *("torch.nn.modules.", "transformers.activations", "transformers.pytorch_utils"),
-    *("peft.peft_model", "peft.tuners.lora.", "peft.utils.other"),
+    *("peft.peft_model", "peft.tuners.lora.", "peft.utils.other", "bitsandbytes.nn.modules"),
     *(f"transformers.models.{family}." for family in FAMILIES),
 )
 # Their `forward` hands each parameter to one operator that autocast runs in half, and does nothing else with it.

@@ -15,11 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from .. import _compat
 from ..capture.audit import tensors_in
-from ..precision import bridges, casting
-from ..precision.layout import GIB, LAYOUTS, card_memory
+from ..precision import bridges, casting, quantised
+from ..precision.layout import GIB, LAYOUTS, card_memory, state_bytes
 from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from ..precision.report import format_table
 from ..step.context import StepContext, running
+from . import planned_4bit
 from .chunked import planned_device
 from .loss import causal_lm_loss
 
@@ -96,6 +97,7 @@ class MemoryPlan:
     batch_size: int
     block_size: int
     mixed_precision: str
+    notes: tuple[str, ...] = ()  # what the rows assume
 
     def fits(self, row: PlanRow) -> bool:
         """Whether this row of the plan leaves 7% of the capacity free."""
@@ -110,8 +112,8 @@ class MemoryPlan:
             table.append((row.layout, "on" if row.checkpointing else "off", *sizes, "yes" if self.fits(row) else "no"))  # type: ignore[arg-type]
         tokens = f"{self.batch_size} x {self.block_size} tokens"
         title = f"Memory plan in GiB of tensors, for {tokens} in {self.capacity / GIB:.2f} GiB"
-        note = "\nThe compact rows assume bf16: that layout needs mixed precision." * (self.mixed_precision == "no")
-        return f"{title}\n{format_table(table)}{note}"
+        notes = ["The compact rows assume bf16: that layout needs mixed precision."] * (self.mixed_precision == "no")
+        return "\n".join([title, format_table(table), *self.notes, *notes])
 
     def _flags(self, row: PlanRow) -> str:
         flags = [f"--master_weights {row.layout}"]
@@ -138,36 +140,53 @@ class MemoryPlan:
         )
 
 
+def _give_fake_tensors(model: nn.Module, decisions: list[casting.Decision], moments: str) -> list[int]:
+    """Returns the bytes of the weights, the rest of the masters, the gradients and the moments."""
+    state: list[tuple[float, ...]] = []
+    fakes: dict[Tensor, nn.Parameter] = {}
+    for d in decisions:
+        if quantised.is_packed(d.parameter):
+            fakes[d.parameter], size = planned_4bit.fake_weight(d.parameter, model.config.dtype)  # type: ignore[arg-type]
+            state.append((size, 0, 0, 0))
+            continue
+        sizes = state_bytes("compact" if d.is_compact else "fp32", moments)
+        state.append(tuple(n * d.parameter.numel() for n in (sizes if d.trainable else (d.after.itemsize, 0, 0, 0))))
+        fakes[d.parameter] = fake = nn.Parameter(torch.empty(d.parameter.shape, dtype=d.after), d.trainable)
+        fake.grad = torch.empty_like(fake) if d.trainable else None
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, fakes[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+    return [round(sum(column)) for column in zip(*state, strict=True)]
+
+
 def _plan_row(
-    build: Callable[[], nn.Module], shape: tuple[int, int], dtype: torch.dtype | None, layout: str, checkpointing: bool
+    build: Callable[[torch.dtype | None], nn.Module],
+    shape: tuple[int, int],
+    moments: str,
+    dtype: torch.dtype | None,
+    layout: str,
+    checkpointing: bool,
 ) -> PlanRow:
     with torch.device("meta"):
-        model = build()
+        model = build(dtype)
     if checkpointing:
         enable_activation_checkpointing(model)
     trained = {p for p in model.parameters() if p.requires_grad}
+    quantised.refuse_untrainable(model, trained)
     decisions = casting.decide(model, PrecisionPolicy(), dtype, trained, use_compact=layout == "compact")
-    bridges.control_autocast(model, bridges.AutocastControl())
-    state = [0, 0, 0, 0]
+    bridges.run_4bit_layers(model, control := bridges.AutocastControl())
+    bridges.control_autocast(model, control)
     with _compat.FakeTensorMode(allow_non_fake_inputs=True):
-        fakes: dict[Tensor, nn.Parameter] = {}
-        for d in decisions:
-            sizes = LAYOUTS["compact" if d.is_compact else "fp32"] if d.trainable else (d.after.itemsize, 0, 0, 0)
-            state = [total + size * d.parameter.numel() for total, size in zip(state, sizes, strict=True)]
-            fakes[d.parameter] = fake = nn.Parameter(torch.empty(d.parameter.shape, dtype=d.after), d.trainable)
-            fake.grad = torch.empty_like(fake) if d.trainable else None
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, fakes[parameter])
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        state = _give_fake_tensors(model, decisions, moments)
         ids = torch.zeros(shape, dtype=torch.long)
         step = StepContext(
             expected_gradient=torch.ones_like,
             claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None,
             until_backward_ends=(scope := contextlib.ExitStack()),
         )
-        with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live:
+        with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live, planned_4bit.OpenProducts():
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
             loss.backward()
@@ -183,6 +202,8 @@ def plan_memory(
     adapt: Callable[[Any], Any] | None = None,
     device: str = "cuda",
     capacity: int | None = None,
+    load_in_4bit: bool = False,
+    moments: str = "auto",
 ) -> MemoryPlan:
     """Plan one uncompiled AdamW step, for each layout of the masters, with and without activation checkpointing.
 
@@ -191,7 +212,12 @@ def plan_memory(
         adapt: Adds adapters to the model or freezes parts of it, and returns it.
         device: `"cuda"` or `"cpu"`: the kind of device to plan for, which need not be present.
         capacity: Bytes available. By default those of this GPU, or else of the host.
+        load_in_4bit: Plan for a base in nf4 with double quantisation, to which `adapt` must add adapters. The config
+            of a checkpoint that is already in 4 bits is planned with its own settings, whatever this says.
+        moments: `"auto"` or `"int8"`, as in `PrecisionPolicy`.
     """
+    if moments not in ("auto", "int8"):
+        raise ValueError(f"moments must be 'auto' or 'int8', not {moments!r}.")
     config = copy.deepcopy(config)
     if device != "cpu":
         # A GPU's flash kernel does attention dropout itself. The CPU's would fall back to a tokens x tokens tensor.
@@ -202,12 +228,24 @@ def plan_memory(
         has_card = device != "cpu" and torch.cuda.is_available()
         capacity = card_memory(torch.device("cuda" if has_card else "cpu")) or psutil.virtual_memory().total
 
-    def build() -> nn.Module:
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    dtype = AUTOCAST_DTYPES.get(mixed_precision)
+    in_4bit = planned_4bit.settings_for(config, load_in_4bit, dtype or torch.float32)
+    notes = ["The moments are in int8."] * (moments == "int8")
+    if in_4bit is not None:
+        notes.append("The base's linear layers are in 4 bits.")
+    elif getattr(config, "quantization_config", None):
+        notes.append("The checkpoint is quantised in a way that the plan does not know, and is counted unquantised.")
+    vars(config).pop("quantization_config", None)
+
+    def build(dtype: torch.dtype | None) -> nn.Module:
+        # A 4-bit layer's output has the dtype of its input, so the dtype of the norms matters there.
+        loaded_as = torch.float32 if in_4bit is None else dtype or torch.float32
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=loaded_as)
+        if in_4bit is not None:
+            planned_4bit.replace_layers(model, in_4bit)
         return model if adapt is None else adapt(model)
 
-    dtype = AUTOCAST_DTYPES.get(mixed_precision)
-    plan = functools.partial(_plan_row, build, (batch_size, block_size))
+    plan = functools.partial(_plan_row, build, (batch_size, block_size), moments)
     token = planned_device.set(device)
     try:
         with torch.random.fork_rng([]):
@@ -218,4 +256,4 @@ def plan_memory(
             ]
     finally:
         planned_device.reset(token)
-    return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision)
+    return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision, tuple(notes))

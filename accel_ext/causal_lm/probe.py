@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import swapped
+from ..precision.quantised import without_repacking
 from ..step.context import running
 from . import attention, joined_attention
 from .chunked import LogitRule
@@ -199,6 +200,7 @@ def _leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
         torch.compiler.set_stance("force_eager"),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         swapped((module, "training", False) for module in root.modules()),
+        swapped(without_repacking(root)),
     ):
         yield
 

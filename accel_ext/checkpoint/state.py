@@ -20,7 +20,7 @@ from ..errors import CheckpointError
 from ..optim.loop import StockLoop
 from ..precision.manager import parameters_of
 from ..step.arguments import foreign_engine
-from . import folders, loaders, preflight, shards
+from . import bases, folders, loaders, preflight, shards
 from .steps import StepRegistry
 from .weights import unshare_storage
 
@@ -70,8 +70,16 @@ class Checkpointer:
 
         def write() -> None:
             staging.mkdir(parents=True, exist_ok=True)
-            with swapped([(project, "automatic_checkpoint_naming", False)]), self._without_shards(accelerator.is_fsdp2):
+            models = [] if foreign_engine(accelerator) else self._prepared("models")
+            samples = [bases.sample_of(model, self._loop.optimizers) for model in models]
+            with (
+                swapped([(project, "automatic_checkpoint_naming", False)]),
+                self._without_shards(accelerator.is_fsdp2),
+                bases.left_out(models, samples),
+            ):
                 stock_save(str(staging))
+            if accelerator.is_main_process or (project.save_on_each_node and accelerator.is_local_main_process):
+                bases.write(staging, samples)
             torch.save(self._rank_state(), self._rank_file(staging))
 
         def commit(is_writer: bool) -> None:
@@ -144,6 +152,7 @@ class Checkpointer:
         for step in self.registry.steps:
             step.discard_window()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(bases.left_out(self._prepared("models"), bases.read(folder, self._prepared("models"))))
             for model in self._prepared("models") if not foreign_engine(accelerator) else ():
                 stack.enter_context(model.register_state_dict_post_hook(unshare_storage))
             models, optimizers = self._prepared("models"), self._prepared("optimizers")
@@ -220,7 +229,11 @@ class Checkpointer:
             for optimizer, saved in zip(optimizers, state["shards"]["optimizers"], strict=True):
                 preflight.check_optimizer(folder, saved, optimizer)
         elif not accelerator.is_fsdp2 and not foreign_engine(accelerator):
-            preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
+            samples = bases.read(folder, models)
+            with bases.left_out(models, samples):
+                preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
+            if strict:
+                bases.check(folder, models, samples)
             for index, optimizer in enumerate(optimizers):
                 saved = preflight.read(preflight.numbered(folder, "optimizer", index, ".bin"))
                 preflight.check_optimizer(folder, saved, optimizer)

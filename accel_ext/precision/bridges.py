@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from . import experts
+from . import experts, four_bit, quantised
 from .casting import is_norm
 from .policy import HALF_DTYPES
 
@@ -194,6 +194,8 @@ def keep_in_fp32(module: nn.Module) -> None:
         _wrap(module, name, _in_fp32)
     for child in module.modules():
         _wrap(child, "forward", _in_fp32)
+        if quantised.is_4bit(child):
+            vars(child)["_accel_ext_in_fp32"] = True
 
 
 def control_autocast(model: nn.Module, control: AutocastControl) -> None:
@@ -204,9 +206,26 @@ def control_autocast(model: nn.Module, control: AutocastControl) -> None:
             _wrap(module, "forward", experts.autocast_weights)
 
 
+def run_4bit_layers(model: nn.Module, control: AutocastControl) -> None:
+    """This comes before any other bridge, as it takes the place of all that is inside it."""
+    for module, name, value in quantised.without_repacking(model):
+        setattr(module, name, value)
+    for module in filter(quantised.is_4bit, model.modules()):
+        # A model that is spread over several devices has Accelerate's hook around each `forward`.
+        name = _compat.HOOKED_FORWARD if _compat.HOOKED_FORWARD in vars(module) else "forward"
+        if getattr(getattr(module, name), "__qualname__", None) == "Linear4bit.forward":
+            vars(module).setdefault("_accel_ext_in_fp32", False)
+            vars(module)["_accel_ext_autocast"] = control
+            _wrap(module, name, four_bit.forward)
+
+
+def _weight_dtypes(module: nn.Module) -> set[torch.dtype]:
+    return _float_dtypes([p for p in module.parameters() if not quantised.is_packed(p)])
+
+
 def bridge(model: nn.Module, changed: bool) -> None:
     """Bridge the dtypes of `model`. `changed` says whether the policy cast any of its weights."""
-    dtypes = _float_dtypes(list(model.parameters()))
+    dtypes = _weight_dtypes(model)
     if dtypes.isdisjoint(HALF_DTYPES):
         if changed:
             for name in _entry_points(model):
@@ -216,8 +235,10 @@ def bridge(model: nn.Module, changed: bool) -> None:
     def visit(module: nn.Module, inside_frozen: bool) -> None:
         frozen = not any(p.requires_grad for p in module.parameters())
         owns_weights = next(module.parameters(recurse=False), None) is not None
-        own_dtypes = _float_dtypes(list(module.parameters()))
+        own_dtypes = _weight_dtypes(module)
         top_of_frozen = frozen and not inside_frozen and not own_dtypes.isdisjoint(HALF_DTYPES)
+        if quantised.is_4bit(module):  # it casts its inputs itself
+            return
         if isinstance(module, nn.Embedding):
             if changed and module.weight.dtype in HALF_DTYPES:
                 _wrap(module, "forward", _fp32_lookup)

@@ -13,9 +13,9 @@ from .. import _compat
 from ..errors import PrecisionError
 from . import compact
 from .policy import HALF_DTYPES, PrecisionPolicy, name_some
+from .quantised import is_4bit, is_packed, is_quantised
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
-_PACKED = (torch.int8, torch.uint8, torch.int32)
 _NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
 
 
@@ -69,17 +69,6 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(module, _compat.NORM_BASES) or any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__)
 
 
-def _is_quantised(module: nn.Module) -> bool:
-    """Whether the module stores packed weights, so that its floating-point tensors are their scales."""
-    return any(
-        hasattr(tensor, "quant_state")
-        or (tensor.ndim > 1 and tensor.dtype in _PACKED)
-        or (tensor.is_floating_point() and tensor.element_size() == 1)
-        or type(tensor).__module__.startswith(("torchao", "optimum"))
-        for tensor in _compat.own_tensors(module)
-    )
-
-
 def _layer_weights(module: nn.Module) -> list[Tensor]:
     """Those that autocast would cast anyway. Any other parameter may be a constant, such as a frequency."""
     own = dict(module.named_parameters(recurse=False))
@@ -128,7 +117,9 @@ def decide(
     kept = {p for entry in policy.keep_fp32 for module in kept_modules(model, entry) for p in module.parameters()}
     asked = _asked_for_by_model(model, frozen_dtype or autocast_dtype or torch.float32)
     norms = {p for module in model.modules() if is_norm(module) for p in module.parameters(recurse=False)}
-    quantised = {p for module in model.modules() if _is_quantised(module) for p in module.parameters(recurse=False)}
+    # A 4-bit layer keeps its scales elsewhere, so its bias is like any other.
+    with_scales = (module for module in model.modules() if is_quantised(module) and not is_4bit(module))
+    quantised = {p for module in with_scales for p in module.parameters(recurse=False)}
 
     layers = {p for module in model.modules() for p in _layer_weights(module)}
 
@@ -159,7 +150,9 @@ def decide(
     decisions = []
     for name, p in model.named_parameters():
         trainable = p in trained or (_is_plain(p) and p.data_ptr() in trained_memory)
-        if p.dtype not in _CASTABLE:
+        if is_packed(p):
+            trainable, after, why = False, p.dtype, Why.QUANTISED
+        elif p.dtype not in _CASTABLE:
             after, why = p.dtype, Why.QUANTISED if p.element_size() == 1 else Why.OTHER_DTYPE
         elif p in kept and p not in quantised:
             after, why = torch.float32, Why.KEPT
@@ -211,7 +204,7 @@ def cast_parameters(decisions: list[Decision]) -> None:
 def widen_buffers(model: nn.Module) -> None:
     """Move a half-loaded model's buffers to fp32: running statistics are trained state too. Never the reverse."""
     for module in model.modules():
-        if not _is_quantised(module):
+        if not is_quantised(module):
             for buffer in module.buffers(recurse=False):
                 if buffer.dtype in HALF_DTYPES:
                     buffer.data = buffer.data.float()
@@ -219,7 +212,8 @@ def widen_buffers(model: nn.Module) -> None:
 
 def make_room_for_masters(model: nn.Module) -> None:
     """Widen what `prepare` would, so that a checkpoint loaded before it does not have its fp32 masters rounded."""
-    half = [p for p in model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES and not compact.is_compact(p)]
+    trainable = (p for p in model.parameters() if p.requires_grad and not is_packed(p))
+    half = [p for p in trainable if p.dtype in HALF_DTYPES and not compact.is_compact(p)]
     for parameter in half:
         parameter.data = parameter.data.float()
     if half:

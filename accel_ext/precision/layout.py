@@ -15,19 +15,27 @@ class BytesPerParameter(NamedTuple):
     weights: int
     masters: int
     gradients: int
-    moments: int
+    moments: float
 
 
 LAYOUTS = {"fp32": BytesPerParameter(4, 0, 4, 8), "compact": BytesPerParameter(2, 2, 2, 4)}
+INT8_MOMENTS = 2 * (1 + 2 / 64)  # each of the two has a byte per value, and a bf16 scale for every 64
+
+
+def state_bytes(layout: str, moments: str) -> BytesPerParameter:
+    """`moments` is the policy's choice."""
+    return LAYOUTS[layout]._replace(moments=INT8_MOMENTS) if moments == "int8" else LAYOUTS[layout]
 
 
 def card_memory(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
-def choose_layout(trainable: int, frozen_bytes: int, capacity: int | None, obstacle: str | None) -> tuple[str, str]:
+def choose_layout(
+    trainable: int, frozen_bytes: int, capacity: int | None, obstacle: str | None, moments: str = "auto"
+) -> tuple[str, str]:
     """The layout for `master_weights="auto"`, and why. `obstacle` is what rules compact masters out, if anything."""
-    need = {name: (trainable * sum(sizes) + frozen_bytes) / GIB for name, sizes in LAYOUTS.items()}
+    need = {name: (trainable * sum(state_bytes(name, moments)) + frozen_bytes) / GIB for name in LAYOUTS}
     if capacity is None:
         return "fp32", f"fp32 state takes {need['fp32']:.2f} GiB, and there is no GPU memory to fit it in"
     fits = need["fp32"] <= STATE_SHARE * capacity / GIB

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from ..errors import PrecisionError
-from . import bridges, casting, compact, layout, writes
+from . import bridges, casting, compact, layout, quantised, writes
 from .casting import Decision, Why
 from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
@@ -50,8 +50,10 @@ class PrecisionManager:
     ) -> None:
         """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
         held = set(parameters_of(optimizers))
+        for model in dict.fromkeys([*models, *self._models]):
+            quantised.refuse_untrainable(model, held)
         everything: set[Tensor] = {p for model in models for p in model.parameters()}
-        trained = held | {p for p in everything if p.requires_grad}
+        trained = {p for p in held if not quantised.is_packed(p)} | {p for p in everything if p.requires_grad}
         use_compact = self._use_compact(everything, trained, device, compact_obstacle)
         plans = [casting.decide(model, self.policy, self.autocast_dtype, trained, use_compact) for model in models]
         for model, decisions in zip(models, plans, strict=True):
@@ -73,9 +75,11 @@ class PrecisionManager:
             raise PrecisionError(f'Cannot use master_weights="compact": {obstacle}. Pass master_weights="fp32".')
         if choice == "auto":
             size = 2 if self.autocast_dtype else 4
-            frozen_bytes = sum(p.numel() * min(size, p.element_size()) for p in weights if p not in trained)
+            frozen = (p for p in weights if p not in trained)
+            frozen_bytes = sum(p.nbytes if quantised.is_packed(p) else min(p.nbytes, p.numel() * size) for p in frozen)
             count = sum(p.numel() for p in trainable)
-            choice, reason = layout.choose_layout(count, frozen_bytes, layout.card_memory(device), obstacle)  # type: ignore[assignment]
+            capacity, moments = layout.card_memory(device), self.policy.moments
+            choice, reason = layout.choose_layout(count, frozen_bytes, capacity, obstacle, moments)  # type: ignore[assignment]
         self.layout_note = f"master_weights: {choice} ({reason})"
         surprising = self.policy.master_weights == "auto" and choice == "compact"
         logger.log(logging.WARNING if surprising else logging.INFO, self.layout_note)
@@ -102,6 +106,7 @@ class PrecisionManager:
                 decision.before = earlier[decision.parameter].before
             if decision.is_watched:
                 writes.watch(decision.parameter)
+        bridges.run_4bit_layers(model, self.autocast_control)
         for entry in self.policy.keep_fp32:
             for module in casting.kept_modules(model, entry):
                 self._matched.add(entry)
@@ -120,7 +125,7 @@ class PrecisionManager:
 
     def outdated_by(self, optimizers: Sequence[Optimizer]) -> list[nn.Module]:
         """Models prepared earlier, of which these optimizers hold a weight that was taken for frozen."""
-        held = set(parameters_of(optimizers))
+        held = {p for p in parameters_of(optimizers) if not quantised.is_packed(p)}
         return [
             m
             for m, decisions in self._models.items()
@@ -132,7 +137,7 @@ class PrecisionManager:
         strays = [
             Decision(f"the optimizer's parameter {index}", p, True, p.dtype, torch.float32, Why.FP32_MASTER)
             for index, p in enumerate(parameters_of(optimizers))
-            if p.dtype in HALF_DTYPES and p not in self.names
+            if p.dtype in HALF_DTYPES and p not in self.names and not quantised.is_packed(p)
         ]
         casting.refuse_half_trainable(strays, self.policy)
         casting.cast_parameters(strays)
@@ -203,6 +208,8 @@ class PrecisionManager:
             )
         for d in self._decisions:
             parameter = d.parameter
+            if quantised.is_packed(parameter) and parameter.requires_grad:
+                raise PrecisionError(f"{d.name} is quantised and cannot be trained, but is trainable now. Freeze it.")
             if (d.trainable or d.why is Why.KEPT) and parameter.dtype != d.after and parameter.dtype != torch.float64:
                 raise PrecisionError(
                     f"{d.name} was {dtype_name(d.after)} after prepare() and is now {dtype_name(parameter.dtype)}: "
