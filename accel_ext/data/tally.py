@@ -61,7 +61,7 @@ _REMARKS = {
         "kept",
         "document",
         "in which special tokens ({}) are spelled out as characters",
-        "if they are meant as tokens, pass --parse_special_tokens",
+        "if they are meant as tokens, pass --parse_special_tokens, or name some with --add_tokens",
     ),
     "rendered": (
         "kept",
