@@ -84,7 +84,7 @@ def narrow(value: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 def widen(state: Mapping[str, Tensor], name: str) -> Tensor:
     """One parameter's moment in bf16, on the host: the device has no room for it."""
-    codes, scales = state[name + CODES], state[name + SCALES]
+    codes, scales = state[name + CODES].to(CODE_DTYPES[name]), state[name + SCALES]  # torch may have made them floats
     value = torch.empty_like(codes, dtype=torch.bfloat16, device="cpu")
     for target, codes_piece, scales_piece in _pieces(value, codes, scales):
         target.copy_(decode(_as_blocks(codes_piece), scales_piece.float()).view(-1)[: len(target)])

@@ -97,7 +97,7 @@ class Int8Moments(Moments[int8.Blocks]):
         return int8.decode(stored.codes, _from_bf16_bits(stored.scales))
 
     def store(self, stored: int8.Blocks, value: Tensor, dither: Tensor, live: Tensor) -> None:
-        threshold = (_noise(dither, int8.BLOCK, int8.BLOCK) + 0.5) * 2.0**-16
+        threshold = (_noise(dither, int8.BLOCK, int8.BLOCK).float() + 0.5) * 2.0**-16
         codes, scales = int8.encode(value, stored.codes.dtype, threshold)
         is_live = live != 0
         stored.codes.copy_(torch.where(is_live, codes, stored.codes))

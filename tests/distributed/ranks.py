@@ -63,8 +63,8 @@ def uneven_batches(count):
     return batches[dist.get_rank() :: 2], whole
 
 
-def equals_one_process(mode, precision, layout):
-    policy = PrecisionPolicy(master_weights=layout)
+def equals_one_process(mode, precision, layout, moments="auto"):
+    policy = PrecisionPolicy(master_weights=layout, moments=moments)
     accelerator = accelerator_on(DEVICE, precision, gradient_accumulation_steps=2, precision_policy=policy)
     make = sgd if layout == "fp32" else adamw
     (mine, whole), reference, model = uneven_batches(3), tiny_lm().to(accelerator.device), tiny_lm()
@@ -107,8 +107,9 @@ def ranks_that_differ_neither_hang_nor_drift():
     assert_ranks_agree({**state, "scale": torch.tensor(accelerator.scaler.get_scale())})
 
 
-def stock_loop_before_and_after_a_step(layout):
-    accelerator = accelerator_on(DEVICE, "bf16", precision_policy=PrecisionPolicy(master_weights=layout))
+def stock_loop_before_and_after_a_step(layout, moments="auto"):
+    policy = PrecisionPolicy(master_weights=layout, moments=moments)
+    accelerator = accelerator_on(DEVICE, "bf16", precision_policy=policy)
     model, teacher = mlp().bfloat16(), mlp().requires_grad_(False)
     model, teacher, optimizer = accelerator.prepare(model, teacher, adamw(model))
     batches = regression_batches(4, device=DEVICE, seed=accelerator.process_index)
@@ -120,6 +121,7 @@ def stock_loop_before_and_after_a_step(layout):
         model(batches[0]["x"])
     stock_loop(accelerator, mse, model, optimizer, batches, clip=1.0)
     assert_ranks_agree(accelerator.get_state_dict(model))
+    assert all(("exp_avg_codes" in state) == (moments == "int8") for state in optimizer.state.values())
 
 
 def unfrozen_weight_is_reduced_or_refused():
@@ -216,6 +218,12 @@ def fsdp2_refuses_compact_masters():
         accelerator.prepare(model, adamw(model))
 
 
+def fsdp2_refuses_int8_moments():
+    accelerator, model = with_fsdp2("bf16", precision_policy=PrecisionPolicy(moments="int8")), tiny_lm()
+    with pytest.raises(PrecisionError, match=r"int8.*FSDP2"):
+        accelerator.prepare(model, adamw(model))
+
+
 def fsdp2_stock_loop_skips_together():
     accelerator, model = with_fsdp2("fp16"), tiny_lm()
     model, optimizer = accelerator.prepare(model, adamw(model))
@@ -254,6 +262,8 @@ def checks(suite, folder):
         cases = [*itertools.product(MODES, DTYPES, ["fp32"]), *itertools.product(MODES, ["fp16", "bf16"], ["compact"])]
         found = [partial(equals_one_process, *case) for case in cases]
         found += [partial(stock_loop_before_and_after_a_step, layout) for layout in ("fp32", "compact")]
+        found += [partial(stock_loop_before_and_after_a_step, layout, "int8") for layout in ("fp32", "compact")]
+        found += [partial(equals_one_process, "capture", "bf16", "compact", "int8")]
         found += [partial(ranks_that_differ_neither_hang_nor_drift), partial(unfrozen_weight_is_reduced_or_refused)]
         found += [partial(prepared_schedule_keeps_accelerates_rule)]
         make = partial(accelerator_on, DEVICE, "fp16", gradient_accumulation_steps=3)
@@ -262,10 +272,14 @@ def checks(suite, folder):
         cases += [("eager", "bf16", True, True), ("compile", "bf16", True, False)]
         found = [partial(fsdp2_equals_one_process, *case) for case in cases]
         found += [partial(fsdp2_refuses_compact_masters), partial(fsdp2_stock_loop_skips_together)]
+        found += [partial(fsdp2_refuses_int8_moments)]
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
     if suite == "fsdp2":
         named["loads a stock checkpoint"] = partial(fsdp2_loads_a_stock_checkpoint, folder / "stock")
+    else:
+        with_int8 = partial(make, precision_policy=PrecisionPolicy(moments="int8"))
+        named["resumes_exactly int8"] = partial(resumes_exactly, folder / "int8", with_int8, "capture")
     for mode in ("eager", "both") if suite == "ddp" else ("eager", "compile"):
         named[f"resumes_exactly {mode}"] = partial(resumes_exactly, folder / mode, make, mode)
     return named
