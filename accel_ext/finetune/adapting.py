@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ..precision.quantised import is_quantised
 from .errors import RecipeError, brief
 from .models import load_vocabulary
 from .multimodal import towers
 from .options import Options
-from .quantised import is_quantised
 from .released import continues_released_run
 from .vocabulary import ROWS, Vocabulary, resize
 

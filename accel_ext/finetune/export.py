@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationConfig
 
 from .. import Accelerator, DivergenceError, _compat
+from ..precision.quantised import is_quantised
 from . import multimodal, quantised
 from .adapting import adapt
 from .loading import loading
@@ -33,7 +34,7 @@ def trained_weights(accelerator: Accelerator, model: Any) -> Weights:
     # A frozen part of an adapter is kept: it was drawn at random, so it cannot be loaded again.
     named = plain.named_parameters(remove_duplicate=False)
     frozen = {name for name, weight in named if not weight.requires_grad and ".lora_" not in name}
-    quantised_layers = tuple(f"{name}." for name, layer in plain.named_modules() if quantised.is_quantised(layer))
+    quantised_layers = tuple(f"{name}." for name, layer in plain.named_modules() if is_quantised(layer))
     return {
         name: tensor.detach().to("cpu", copy=True)
         for name, tensor in state.items()

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from .. import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
 from ..data import DataError
 from .errors import RecipeError, brief
+from .fitting import Fitting
 from .options import Options
 from .output import held_folders
-from .summary import memory_plan
 
 # The last two are a full disk, or a folder that cannot be written to.
 _EXPECTED = (
@@ -46,5 +46,5 @@ def memory_advice(accelerator: Accelerator, options: Options, config: Any) -> It
             raise
         advice = "Try --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
         with suppress(RecipeError):
-            advice = memory_plan(options, config, accelerator.mixed_precision, accelerator.device).advice()
+            advice = Fitting(options, config, accelerator.mixed_precision, accelerator.device).verdict(ran_out=True)
         raise RecipeError(f"out of memory on {accelerator.device}. {advice}") from error

@@ -16,6 +16,7 @@ from . import export_checks, failures, inputs, models, optimizing, summary
 from .adapting import adapt
 from .cautions import cautions
 from .defaults import step_modes
+from .fitting import Fitting
 from .options import Options
 from .output import choose_output
 from .state import RunState, Settings, settings_of
@@ -82,7 +83,9 @@ class Job:
         for shortage in export_checks.shortages(self.options, self.config, self.skeleton, self.output.folder):
             say(summary.labelled("note", shortage))
         say(self._example())
-        say(summary.memory_plan(self.options, self.config, accelerator.mixed_precision, accelerator.device))
+        fitting = Fitting(self.options, self.config, accelerator.mixed_precision, accelerator.device)
+        say(fitting.plan, flush=True)
+        say(fitting.verdict())
         return 0
 
     def memory_advice(self) -> contextlib.AbstractContextManager[None]:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, is_initialized
-from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..causal_lm.planned_4bit import settings_for
 from ..precision.policy import AUTOCAST_DTYPES
 from .errors import RecipeError
 from .options import Options
@@ -33,10 +34,6 @@ def stored_bits(config: PreTrainedConfig) -> int | None:
 def bits_of(options: Options, config: PreTrainedConfig) -> int | None:
     """4 or 8 if the run trains on a quantised base."""
     return 4 if options.load_in_4bit else stored_bits(config)
-
-
-def is_quantised(layer: torch.nn.Module) -> bool:
-    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(layer).__mro__)
 
 
 def check(options: Options, config: PreTrainedConfig) -> None:
@@ -69,11 +66,8 @@ def loading_arguments(options: Options, config: PreTrainedConfig, on_host: bool)
     arguments: dict[str, Any] = {"device_map": {"": "cpu" if on_host else PartialState().device}}
     if not stored_bits(config):
         precision = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
-        arguments["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=AUTOCAST_DTYPES.get(str(precision), torch.float32),
+        arguments["quantization_config"] = settings_for(
+            config, True, AUTOCAST_DTYPES.get(str(precision), torch.float32)
         )
     return arguments
 

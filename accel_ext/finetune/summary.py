@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import sys
 from collections import Counter
 from typing import Any
@@ -13,12 +14,14 @@ from .. import Accelerator
 from ..causal_lm import plan_memory
 from ..data import Loader, Splits
 from ..data.tokenizing import token_ids
+from ..precision.policy import dtype_name
+from ..precision.quantised import is_packed
 from .adapting import adapt
 from .defaults import choose_precision
 from .errors import RecipeError, brief
 from .evaluation import perplexity
 from .hardware import device_name, memory_used
-from .models import choose_block_size
+from .models import choose_block_size, load_vocabulary
 from .options import Options
 from .state import RunState
 
@@ -50,20 +53,25 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
 
 
 def describe_model(accelerator: Accelerator, model: Any, step: Any, options: Options) -> str:
-    counts: Counter[tuple[bool, torch.dtype]] = Counter()
+    counts = Counter[str]()
     for weight in model.parameters():
-        counts[weight.requires_grad, weight.dtype] += weight.numel()
-    weights = [
-        f"{count:,} {'trainable' if trainable else 'frozen'} in {str(dtype).removeprefix('torch.')}"
-        + " with fp32 masters" * (trainable and dtype != torch.float32)
-        for (trainable, dtype), count in counts.items()
-    ]
+        if is_packed(weight):  # Two 4-bit weights share a byte, in a tensor of any dtype.
+            state = getattr(weight, "quant_state", None)
+            counts[f"frozen in {state.quant_type if state else 'int8'}"] += math.prod((state or weight).shape)
+        else:
+            masters = " with fp32 masters" * (weight.requires_grad and weight.dtype != torch.float32)
+            role = "trainable" if weight.requires_grad else "frozen"
+            counts[f"{role} in {dtype_name(weight.dtype)}{masters}"] += weight.numel()
+    weights = [f"{count:,} {kind}" for kind, count in counts.items()] + ["moments in int8"] * (
+        options.moments == "int8"
+    )
     device = accelerator.device
     return "\n".join(
         [
             labelled(
                 "model", options.model_name_or_path or f"{options.config_name or options.model_type}, from scratch"
             ),
+            *([labelled("adapter", options.adapter)] if options.adapter else []),
             labelled("weights", ", ".join(weights)),
             labelled("precision", f"mixed precision: {accelerator.mixed_precision} ({choose_precision(options).why})"),
             labelled(
@@ -122,15 +130,18 @@ def bracketed(shown: np.ndarray, tokenizer: Any) -> str:
 
 def memory_plan(options: Options, config: Any, mixed_precision: str, device: torch.device) -> Any:
     rows, sequences = options.per_device_train_batch_size, options.sequences_per_row
+    vocabulary = load_vocabulary(options)
     try:
         plan = plan_memory(
             config,
             batch_size=rows * sequences,
             block_size=choose_block_size(options, config),
             mixed_precision=mixed_precision,
-            adapt=lambda model: adapt(model, options),
+            adapt=lambda model: adapt(model, options, vocabulary),
             device="cuda" if options.gpu_memory or device.type == "cuda" else "cpu",
             capacity=options.gpu_memory,
+            load_in_4bit=options.load_in_4bit,
+            moments=options.moments,
         )
     except RuntimeError as error:  # Some layers, such as those that route tokens, cannot run without data.
         raise RecipeError(

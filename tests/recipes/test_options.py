@@ -109,6 +109,7 @@ def test_the_shipped_configs_load_by_name():
     }
     assert options["lora_chat"].lora_rank and not options["full_finetune"].lora_rank
     assert options["2.7b_on_40gb"].master_weights == "compact"
+    assert options["int8_moments"].moments == "int8" and options["qlora_chat"].load_in_4bit
 
 
 def test_only_a_run_with_no_data_is_the_short_demonstration():
