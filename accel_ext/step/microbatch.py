@@ -32,6 +32,12 @@ def _for_ragged(batch: Batch, models: Sequence[nn.Module]) -> contextlib.Abstrac
     return swapped(swap for swaps in SWAPS_WHEN_RAGGED if isinstance(batch, Ragged) for swap in swaps(models))
 
 
+def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
+    """Training and evaluation share these, so that what one has compiled serves the other."""
+    swaps: list[Swap] = [(m, _compat.COMPILED_CALL, None) for m in modules if _compat.is_compiled_in_place(m)]
+    return swaps + [(control, "uncached", True) for control in bridges.autocast_controls(modules)]
+
+
 def _as_weighted(result: object) -> WeightedLoss:
     weighted = result if isinstance(result, WeightedLoss) else WeightedLoss(result)  # type: ignore[arg-type]
     if not isinstance(weighted.loss, Tensor):
@@ -79,8 +85,7 @@ class MicroBatch:
 
     def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
         """After a change to the models. `others` are the trainable parameters that this step does not update."""
-        self._swaps = [(m, _compat.COMPILED_CALL, None) for m in state.modules if _compat.is_compiled_in_place(m)]
-        self._swaps += [(control, "uncached", True) for control in bridges.autocast_controls(state.modules)]
+        self._swaps = _module_swaps(state.modules)
         self._swaps += [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
         self._roots = state.roots
         self._forwards: list[Swap] | None = None
@@ -160,10 +165,9 @@ class MicroBatch:
     def evaluate(self, batch: Batch, loss_fn: LossFunction | None, state: PythonState) -> WeightedLoss:
         """The forward pass alone, compiled, in whatever mode the models are. The window is not touched."""
         compiler, loss_fn = self._compiler, self._compiled_for(loss_fn or self._loss_fn, batch)
-        swaps = [(m, _compat.COMPILED_CALL, None) for m in state.modules if _compat.is_compiled_in_place(m)]
         with (
             running(StepContext(compiler)),
-            swapped(swaps),
+            swapped(_module_swaps(state.modules)),
             _for_ragged(batch, state.roots),
             swapped(compiler.forward_swaps(state.roots, self._captured) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),
