@@ -51,5 +51,13 @@ class Preference:
     chosen: Conversation
     rejected: Conversation
 
+    @property
+    def has_one_prompt(self) -> bool:
+        """Whether the sides start alike, with something to reply to, and first differ in what the assistant says."""
+        turns = list(zip(self.chosen.messages, self.rejected.messages, strict=False))
+        start = next((at for at, (a, b) in enumerate(turns) if a != b), len(turns))
+        is_asked = any(not message.is_empty for message, _ in turns[:start])
+        return is_asked and start < len(turns) and all(message.role == "assistant" for message in turns[start])
+
 
 Document = Text | Conversation | Tokens | Preference

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from .tokenizing import token_ids
 IGNORED = -100
 
 Batch = dict[str, torch.Tensor]
+T = TypeVar("T")
 
 
 def collate(rows: list[Row], batch_size: int, block_size: int, pad_id: int, packed: bool) -> Batch:
@@ -96,13 +98,13 @@ class Loader:
     def _host_updates(self, start: Position) -> Generator[Update, None, None]:
         done = start.rows
         for epoch in itertools.count(start.epoch):
-            groups = _groups(self.data.epoch(self.seed, epoch, skip=done), self.rows_per_update)
+            groups = in_groups(self.data.epoch(self.seed, epoch, skip=done), self.rows_per_update)
             for rows, following in itertools.pairwise(itertools.chain(groups, [[]])):
                 done += len(rows)
                 batches = list(self._batches(iter(rows)))
                 yield Update(
                     batches=list(map(self._pinned, batches)),
-                    labels=[int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches],
+                    labels=list(map(self._weight, batches)),
                     tokens=sum(len(stretch) for row in rows for stretch in row),
                     position=Position(epoch, done) if following else Position(epoch + 1, 0),
                 )
@@ -114,13 +116,16 @@ class Loader:
 
     def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
         data = self.data
-        for shared in _groups(rows, self.batch_size * self.processes):
+        for shared in in_groups(rows, self.batch_size * self.processes):
             rows_here = shared[self.rank :: self.processes]
             if self.documents_apart:
                 rows_here = [
                     [piece for stretch in row for piece in _documents(stretch, data.pad_id)] for row in rows_here
                 ]
             yield collate(rows_here, self.batch_size, data.block_size, data.pad_id, data.packed or self.documents_apart)
+
+    def _weight(self, batch: Batch) -> int:
+        return int((batch["labels"][:, 1:] != IGNORED).sum())
 
     @property
     def _on_gpu(self) -> bool:
@@ -142,6 +147,6 @@ def _documents(stretch: np.ndarray, eos: int) -> Iterator[np.ndarray]:
         yield np.concatenate([~token_ids(piece[:1]), piece[1:]])
 
 
-def _groups(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
+def in_groups(rows: Iterator[T], size: int) -> Iterator[list[T]]:
     while group := list(itertools.islice(rows, size)):
         yield group

@@ -108,26 +108,28 @@ class Encoder:
             raise DataError(f"{source.name}: nothing is left to train on: {'; '.join(tally.remarks())}")
 
     def _examples(self, documents: Iterable[Conversation | Tokens], tally: Tally) -> Iterator[list[np.ndarray]]:
+        return filter(None, (self._examples_of(document, tally) for document in documents))
+
+    def _examples_of(self, document: Conversation | Tokens, tally: Tally) -> list[np.ndarray]:
         limit = self.block_size
-        for document in documents:
-            if isinstance(document, Tokens):
-                examples, cut_short, nothing = [self._checked(document)], False, "no_labels"
-            else:
-                (examples, cut_short), nothing = self._chat.encode(document, limit), "no_answer"
-            for _, trained in examples:
-                trained[:1] = False  # Nothing in the example predicts its first token.
-            kept = [np.where(trained, ids, ~ids)[:limit] for ids, trained in examples if trained[:limit].any()]
-            if not kept:
-                tally.note("long_prompt" if any(trained.any() for _, trained in examples) else nothing, document.place)
-                continue
-            if cut_short or any(len(ids) > limit for ids, _ in examples):
-                tally.note("truncated", document.place)
-            if len(kept) > 1:
-                tally.note("split", document.place)
-            if isinstance(document, Conversation):
-                document.notes.tell(tally, document.place)
-            tally.documents += 1
-            yield kept
+        if isinstance(document, Tokens):
+            examples, cut_short, nothing = [self._checked(document)], False, "no_labels"
+        else:
+            (examples, cut_short), nothing = self._chat.encode(document, limit), "no_answer"
+        for _, trained in examples:
+            trained[:1] = False  # Nothing in the example predicts its first token.
+        kept = [np.where(trained, ids, ~ids)[:limit] for ids, trained in examples if trained[:limit].any()]
+        if not kept:
+            tally.note("long_prompt" if any(trained.any() for _, trained in examples) else nothing, document.place)
+            return []
+        if cut_short or any(len(ids) > limit for ids, _ in examples):
+            tally.note("truncated", document.place)
+        if len(kept) > 1:
+            tally.note("split", document.place)
+        if isinstance(document, Conversation):
+            document.notes.tell(tally, document.place)
+        tally.documents += 1
+        return kept
 
     def _checked(self, tokens: Tokens) -> Example:
         if len(outside := tokens.ids[(tokens.ids < 0) | (tokens.ids >= self._vocab_size)]):

@@ -16,7 +16,7 @@ from .models import build_model, choose_block_size, load_config, load_model, loa
 from .optimizing import make_optimizer, make_scheduler, refresh_rates
 from .options import Options
 from .output import choose_output
-from .parsing import parse_options
+from .parsing import parse_as, parse_options
 from .progress import Progress
 from .results import check_converged, write_results
 from .signals import StopRequest

@@ -62,7 +62,7 @@ class Training:
             summary.describe_model(accelerator, self._model, self._step, job.options), *job.notes, sep="\n"
         )
         accelerator.register_for_checkpointing(state)
-        self._resume_or_evaluate()
+        self.resume_or_evaluate()
         accelerator.print(summary.describe_start(state, job.tokenizer.decode(self.evaluator.prompt())))
         job.output.begin()
         flops, folder = flops_per_token(job.skeleton, job.data.block_size), job.output.folder
@@ -75,7 +75,8 @@ class Training:
             self._open = stack.pop_all()
         return self
 
-    def _resume_or_evaluate(self) -> None:
+    def resume_or_evaluate(self) -> None:
+        """Entering the run calls this, while the model still has its starting weights. A subclass may extend it."""
         accelerator = self._job.accelerator
         if checkpoint := self._job.output.resume_from:
             accelerator.load_state(str(checkpoint))

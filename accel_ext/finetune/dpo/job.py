@@ -1,0 +1,81 @@
+"""A DPO job: pairs for data, and a model without dropout."""
+
+import hashlib
+import json
+import re
+
+import torch
+from accelerate.utils import broadcast_object_list
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ...data.pairs import Pair, PairEncoder, PairLoader, PairSplits
+from .. import summary
+from ..inputs import DataKind
+from ..job import Job
+from ..state import Settings
+
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter_noise|drop_path")
+
+
+class DPOJob(Job):
+    """A `Job` whose rows are preference pairs."""
+
+    kind = DataKind(PairEncoder, PairSplits, PairLoader, pairs=True)
+    starting_weights: str | None = None  # their digest, once they are loaded
+
+    def load_model(self) -> nn.Module:
+        """The model with its weights, which are also the reference. Its dropout is off."""
+        model = super().load_model()
+        _turn_off_dropout(model)
+        # Under FSDP2, only the main process may have loaded them.
+        (self.starting_weights,) = broadcast_object_list([_digest(model) if self.accelerator.is_main_process else None])
+        return model
+
+    def settings(self) -> Settings:
+        """What a resumed run must share with the run that saved its checkpoint. That includes the reference."""
+        settings = super().settings()
+        if self.starting_weights:
+            settings["the digest of the starting weights"] = json.dumps(self.starting_weights[:16])
+        return settings
+
+    @property
+    def pairs_trained_on(self) -> int:
+        """How many different pairs the run will reach."""
+        return min(len(self.data.train), self.updates * self.loader.rows_per_update)
+
+    def _example(self) -> str:
+        pair = next(self.data.epoch(self.options.seed, 0))
+        assert isinstance(pair, Pair)
+        pairs = f"{self.pairs_trained_on:,} training pairs and {self.data.held_out_count:,} held-out ones"
+        lines = [
+            summary.labelled("reference", f"the starting model will score {pairs} once, unless they are cached"),
+            summary.labelled("example", "the two sides are compared on the tokens in [[ ]]"),
+        ]
+        for name, side in (("chosen", pair.chosen), ("rejected", pair.rejected)):
+            lines += [summary.labelled(name, summary.bracketed(example, self.tokenizer)) for example in side]
+        return "\n".join(lines)
+
+
+def _turn_off_dropout(model: nn.Module) -> None:
+    """Noise in the model would count as a change from the reference. `eval()` would end activation checkpointing too.
+
+    Many layers keep their rate as a plain number, or read it from the config. The export has a config of its own.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        config = vars(module).get("config")
+        for owner in (module, config) if isinstance(config, PreTrainedConfig) else (module,):
+            for name, value in list(vars(owner).items()):
+                if isinstance(value, float) and _RANDOM.search(name):
+                    setattr(owner, name, 0.0)
+
+
+def _digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor):
+            digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+            digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

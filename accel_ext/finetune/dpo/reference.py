@@ -1,0 +1,149 @@
+"""The starting model's log-probabilities of every pair, computed once and cached.
+
+In half precision a reply's log-probability depends on the batch that it is in, and on the kernels that ran. The
+difference would look like a reward. So each pair is scored in the very batch in which the run first meets it, by the
+same compiled code, and the first rewards are exactly zero.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import broadcast_object_list, gather_object
+from torch import nn
+from tqdm.auto import tqdm
+
+from ... import DivergenceError, Step, WeightedLoss
+from ...causal_lm import unpad
+from ...data.cache import default_cache_dir
+from ...data.loading import Batch, in_groups
+from ...data.pairs import Pair, PairLoader
+from ...step.context import Promises, StepContext, current_step, promising, running
+from ...step.types import LossFunction
+from ..errors import brief
+from ..evaluation import Evaluator
+from ..summary import labelled
+from .job import DPOJob
+from .loss import side_logprobs
+
+_FORMAT = 1
+_CHECKSUM_BYTES = 32
+_SCORING = Promises(compiles_itself=True, prepare_batch=unpad)
+
+
+@promising(_SCORING)
+def _as_evaluated(model: nn.Module, batch: Batch) -> WeightedLoss:
+    logprobs = side_logprobs(model, batch).detach()
+    return WeightedLoss(logprobs.sum(), metrics={"logprobs": logprobs})
+
+
+@promising(_SCORING)
+def _as_trained(model: nn.Module, batch: Batch) -> WeightedLoss:
+    """With gradients on, this runs the training step's own compiled forward pass, and costs no compile of its own."""
+    step = current_step.get() or StepContext()
+    with contextlib.ExitStack() as scope, running(step._replace(until_backward_ends=scope)), torch.enable_grad():
+        return _as_evaluated(model, batch)
+
+
+def score_pairs(job: DPOJob, step: Step, evaluator: Evaluator) -> None:
+    """Give each pair that the run will meet its `reference`. The model must still have its starting weights."""
+    options, data, accelerator = job.options, job.data, job.accelerator
+    train, held_out = job.loader, job.held_out
+    assert isinstance(train, PairLoader) and isinstance(held_out, PairLoader)
+    facts = [
+        *(_FORMAT, job.starting_weights, job.config.to_json_string(), options.load_in_4bit),
+        *(accelerator.mixed_precision, options.master_weights, options.compile, accelerator.device.type),
+        *(data.digest, len(data.train), accelerator.num_processes),
+    ]
+
+    def first_epoch() -> Iterator[Any]:
+        return data.epoch(options.seed, 0)
+
+    training = _Pass(job, step, train, first_epoch, job.pairs_trained_on, _as_trained)
+    told = [training.run("training", [*facts, options.seed])]
+    with evaluator.evaluating():
+        evaluation = _Pass(job, step, held_out, data.held_out, data.held_out_count, _as_evaluated)
+        told.append(evaluation.run("held-out", [*facts, options.eval_precision, data.held_out_count]))
+    accelerator.print(labelled("reference", "\n".join(told)))
+
+
+@dataclass
+class _Pass:
+    """Scores the first `count` of `pairs()`. Values are `[pairs, 2]`, in that order, and the same on every process."""
+
+    job: DPOJob
+    step: Step
+    loader: PairLoader
+    pairs: Callable[[], Iterator[Any]]
+    count: int
+    score: LossFunction
+
+    def run(self, name: str, facts: list[Any]) -> str:
+        """`facts` are all that the values depend on. Returns what was done, in words."""
+        options, is_main = self.job.options, self.job.accelerator.is_main_process
+        key = hashlib.sha256(json.dumps([name, self.loader.batch_size, facts]).encode()).hexdigest()[:32]
+        folder = Path(options.cache_dir).expanduser() if options.cache_dir else default_cache_dir()
+        path = folder / f"reference-{key}.bin"
+        # Only the main process uses the file, so the processes agree even if they do not share a disk.
+        (cached,) = broadcast_object_list([_read(path) if is_main and not options.overwrite_cache else None])
+        # No key can hold all that changes a result, such as a library's version. One batch is always scored to see.
+        values = self._scored(0, min(self.count, self.loader.batch_size * self.loader.processes))
+        is_good = cached is not None and np.array_equal(cached[: len(values)], values)
+        values = cached if is_good else values
+        reused = min(len(values), self.count) * is_good
+        if len(values) < self.count:
+            values = np.concatenate([values, self._scored(len(values), self.count)])
+        for pair, value in zip(self.pairs(), values[: self.count], strict=False):
+            pair.reference[:] = value
+        told = f"{self.count:,} {name} pair{'s' * (self.count != 1)}"
+        if reused == self.count:
+            return f"{told} (cached)"
+        told += " scored" + f" ({reused:,} of them cached)" * is_good
+        try:
+            if is_main:
+                _write(path, values)
+        except OSError as error:
+            return f"{told}, but not cached ({brief(error)})"
+        return told
+
+    def _scored(self, start: int, end: int) -> np.ndarray:
+        loader, accelerator = self.loader, self.job.accelerator
+        size, results = loader.batch_size * loader.processes, []
+        groups: Iterator[list[Pair]] = in_groups(itertools.islice(self.pairs(), start, end), size)
+        quiet = not accelerator.is_main_process
+        with tqdm(
+            desc="Reference", unit=" pairs", initial=start, total=end, leave=False, delay=1, disable=quiet
+        ) as bar:
+            for shared in groups:
+                results.append(self.step.evaluate(loader.share_of(shared), self.score).metrics["logprobs"])
+                bar.update(len(shared))
+        here = torch.stack(results).unflatten(1, (2, -1)).numpy(force=True)  # [batches, 2, batch_size]
+        values = np.stack(gather_object([here])).transpose(1, 3, 0, 2).reshape(-1, 2)[: end - start]
+        if not np.isfinite(values).all():
+            raise DivergenceError(
+                "the starting model gives a reply a log-probability that is not finite; check the weights, or use "
+                "--mixed_precision bf16 or no"
+            )
+        return values
+
+
+def _read(path: Path) -> np.ndarray | None:
+    """None if the file is missing or damaged, as it also is while another run writes it."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return np.frombuffer(body, np.float32).reshape(-1, 2) if checksum == hashlib.sha256(body).digest() else None
+
+
+def _write(path: Path, values: np.ndarray) -> None:
+    body = values.tobytes()
+    path.write_bytes(hashlib.sha256(body).digest() + body)

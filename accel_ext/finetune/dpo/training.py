@@ -1,0 +1,26 @@
+"""What happens around the DPO loop."""
+
+from torch import nn
+
+from ... import Step
+from ...checkpoint import preflight
+from ..training import Training
+from .job import DPOJob
+from .loss import METRICS
+from .reference import score_pairs
+
+
+class DPOTraining(Training):
+    """`Training` that first has the starting model score the pairs, and that evaluates with the step's own loss."""
+
+    _job: DPOJob
+
+    def __init__(self, job: DPOJob, model: nn.Module, step: Step, metrics: tuple[str, ...] = METRICS) -> None:
+        super().__init__(job, model, step, held_out_loss=None, metrics=metrics)
+
+    def resume_or_evaluate(self) -> None:
+        """Score the pairs first, before a checkpoint replaces the starting weights."""
+        if checkpoint := self._job.output.resume_from:  # To be refused now, and not only after a long pass.
+            self.state.check(preflight.read(checkpoint / "custom_checkpoint_0.pkl")["settings"])
+        score_pairs(self._job, self._step, self.evaluator)
+        super().resume_or_evaluate()
