@@ -54,12 +54,15 @@ class Accelerator(accelerate.Accelerator):
         cls, accelerator: accelerate.Accelerator, precision_policy: PrecisionPolicy | None = None
     ) -> "Accelerator":
         """Turn a stock accelerator that a library made, such as `trainer.accelerator`, into this class, in place."""
-        if _compat.prepared(accelerator, "models") or _compat.prepared(accelerator, "optimizers"):
-            raise ValueError("adopt() must come before the accelerator prepares a model: call it before train().")
+        if _compat.prepared(accelerator, "optimizers"):
+            raise ValueError("adopt() must come before the accelerator prepares an optimizer: call it before train().")
         accelerator.__class__ = cls
         accelerator._extend(precision_policy)
-        if not foreign_engine(accelerator) and accelerator.precision_policy.on_half_trainable == "upcast":
+        if foreign_engine(accelerator):
+            return accelerator
+        if accelerator.precision_policy.on_half_trainable == "upcast":
             _compat.before_trainer_resumes(accelerator, casting.make_room_for_masters)
+        accelerator._extend_to_prepared_models()
         return accelerator
 
     def _extend(self, policy: PrecisionPolicy | None) -> None:
@@ -78,6 +81,13 @@ class Accelerator(accelerate.Accelerator):
         self._precision = PrecisionManager(self.precision_policy, AUTOCAST_DTYPES.get(self.mixed_precision))
         self._preparing = False
         self._start_afresh()
+
+    def _extend_to_prepared_models(self) -> None:
+        """Such as DPO's reference. It must be stored and run as the policy will be, or the two would differ at once."""
+        earlier = list(_compat.prepared(self, "models"))
+        _compat.prepared(self, "models").clear()
+        with self._preparation(earlier):
+            _compat.prepared(self, "models").extend(earlier)
 
     def _start_afresh(self) -> None:
         this = weakref.proxy(self)  # as with stock, dropping the accelerator frees its loaders at once

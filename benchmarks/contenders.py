@@ -15,7 +15,7 @@ import transformers
 from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
 from torch.nn.utils.rnn import pad_sequence
 
-import accel_ext
+import accel_ext.trainers
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, unpad
 from accel_ext.finetune.hardware import flops_per_token
 
@@ -115,6 +115,7 @@ def trainer(
     sft: bool = False,
     liger: bool = False,
     layout: str = "padded",
+    mixin: bool = False,
     **settings: Any,
 ) -> None:
     """`layout` is for chat workloads. Every layout has the same examples in each update, so the losses must agree."""
@@ -132,6 +133,8 @@ def trainer(
         base, arguments = trl.SFTTrainer, trl.SFTConfig
         extras["train_dataset"] = datasets.Dataset.from_dict({"input_ids": [[1, 2]]})
         extras["processing_class"] = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    if mixin:
+        base = accel_ext.trainers.SFTTrainer if sft else accel_ext.trainers.Trainer
     latest: dict[str, Any] = {}
 
     class Timed(base):
@@ -189,6 +192,8 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "SFTTrainer, packed, compiled": functools.partial(trainer, sft=True, layout="bins", torch_compile=True),
     "Trainer with Liger": functools.partial(trainer, liger=True),
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
+    "our SFTTrainer, defaults": functools.partial(trainer, sft=True, mixin=True, gradient_checkpointing=None),
+    "our SFTTrainer": functools.partial(trainer, sft=True, mixin=True),
     "eager": functools.partial(ours, compile=False, capture=False),
     "eager, checkpointing": functools.partial(ours, compile=False, capture=False, checkpointing=True),
     "compile": functools.partial(ours, compile=True, capture=False),
@@ -200,7 +205,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
 }
 NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
 # These are left out if the package is not installed.
-PACKAGES = {"Trainer with Liger": "liger_kernel"} | {name: "trl" for name in CONTENDERS if name.startswith("SFT")}
+PACKAGES = {"Trainer with Liger": "liger_kernel"} | {name: "trl" for name in CONTENDERS if "SFT" in name}
 
 
 class Clock:

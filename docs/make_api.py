@@ -19,6 +19,7 @@ PAGE = ROOT / "docs" / "api.md"
 PUBLIC: dict[str, list[str] | None] = {
     "accel_ext": None,
     "accel_ext.causal_lm": None,
+    "accel_ext.trainers": None,
     "accel_ext.checkpoint": None,
     "accel_ext.data": None,
     "accel_ext.finetune": ["Job", "Options", "Training", "exit_status", "make_accelerator", "parse_options"],

@@ -60,7 +60,8 @@ def test_no_module_is_in_a_cycle():
 def test_private_attributes_of_other_libraries_are_used_only_in_compat():
     for name in SOURCES.keys() - {"accel_ext._compat"}:
         for node in ast.walk(ast.parse(SOURCES[name].read_text())):
-            if isinstance(node, ast.Attribute) and node.attr.startswith("_") and ast.unparse(node.value) != "self":
+            is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_")
+            if is_private and ast.unparse(node.value) not in ("self", "super()"):
                 assert node.attr.startswith(("__", "_accel_ext", "_replace", "_make", "_extend")), (
                     f"{name}: {node.attr}"
                 )

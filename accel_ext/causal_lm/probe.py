@@ -192,7 +192,7 @@ def _short_windows(config: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
+def leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
     with (
         running(None),
         _compat.unobserved(),
@@ -227,7 +227,7 @@ def abilities(root: nn.Module, model: Any, device: torch.device) -> Abilities:
 def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
     if not _compat.has_values(next(model.parameters())):  # a memory plan, where only the shapes matter
         return Abilities(_candidate_rules(model.config)[-1], "", attention.can_serve(model), True)
-    with _leaving_no_trace(root, device):
+    with leaving_no_trace(root, device):
         ids = (torch.arange(_TOKENS, device=device) * 7 + 5).unsqueeze(0) % model.config.get_text_config().vocab_size
         rule, why_not = _attempt(_find_rule, root, model, ids) or (None, "its output projection cannot be taken over")
         config = model.config.get_text_config()

@@ -61,7 +61,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.store.refresh(weights_may_have_changed=True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if (update := vars(self).pop("instead_of_next_step", None)) is not None:
+        if (update := self.instead_of_next_step) is not None:
+            self.instead_of_next_step = None
             update()
         elif self.loop is None:
             super().step(closure)

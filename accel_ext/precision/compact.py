@@ -102,6 +102,12 @@ def master_of(parameter: Tensor) -> Tensor:
     return master
 
 
+def widen(parameter: Tensor) -> None:
+    """Make it a plain fp32 parameter again."""
+    parameter.data, parameter.grad = master_of(parameter).to(parameter.device), None
+    delattr(parameter, _ATTRIBUTE)
+
+
 def load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A `load_state_dict` pre-hook that keeps the low bits of incoming fp32 weights."""
     for name, parameter in module.named_parameters(recurse=False):

@@ -28,15 +28,17 @@ def foreign_engine(accelerator: Accelerator) -> str | None:
     return _OWN_THE_UPDATE.get(accelerator.distributed_type)
 
 
+def unsupported_engine(accelerator: Accelerator) -> str | None:
+    """The name of what is in use, if a step cannot work with it."""
+    if accelerator.parallelism_config and accelerator.parallelism_config.non_data_parallel_size > 1:
+        return "tensor, context or sequence parallelism"
+    return foreign_engine(accelerator) or ("fp8" if accelerator.mixed_precision == "fp8" else None)
+
+
 def refuse_unsupported(accelerator: Accelerator, max_grad_norm: float | None) -> None:
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
-    name = foreign_engine(accelerator)
-    if accelerator.parallelism_config and accelerator.parallelism_config.non_data_parallel_size > 1:
-        name = "tensor, context or sequence parallelism"
-    if not name and accelerator.mixed_precision == "fp8":
-        name = "fp8"
-    if name:
+    if name := unsupported_engine(accelerator):
         raise NotImplementedError(
             f"make_step is not available with {name}, which runs backward and the update in its own way. A stock loop "
             "(accelerator.backward, optimizer.step) works as it does with stock Accelerate."

@@ -45,6 +45,8 @@ class Step:
     loop that decides itself where windows end can call the two separately. `stats` counts graphs and calls.
     """
 
+    _window_class = Window
+
     def __init__(
         self,
         accelerator: Accelerator,
@@ -82,7 +84,7 @@ class Step:
             self._graphs = Graphs(device, captures.required, self.stats, where, rehearse, self._state)
 
         stores = [optimizer.store for optimizer in self._optimizers]
-        self._window = Window(Updater(stores, reducer, max_grad_norm), loop.scale, device)
+        self._window = self._window_class(Updater(stores, reducer, max_grad_norm), loop.scale, device)
         self._micro_batch = MicroBatch(accelerator, loop, loss_fn, model, self._window, self._compiler, captures.on)
         all_optimizers = _compat.prepared(accelerator, "optimizers")
         self._edits = EditWatcher(loss_fn, model, loop.precision, self._optimizers, all_optimizers, captures.on)
@@ -199,14 +201,14 @@ class Step:
         in_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout and m.training for m in state.modules)
         return StepState(gradients, norm_statistics(state), not (in_cudnn and self._window.device.type == "cuda"))
 
-    def run_aside(self, function: Callable[[], T]) -> T:
+    def run_aside(self, function: Callable[[], T], *, may_repeat: bool = True) -> T:
         """Call `function`, such as an evaluation, in the GPU memory that the step's graphs keep between steps.
 
         Without this, its tensors take room beside that memory. It should return numbers and keep no GPU tensor, or the
-        graphs have to be recorded again. If it runs out of memory, the graphs are freed and it is called once more,
-        so it must not communicate with other processes.
+        graphs have to be recorded again. If it runs out of memory, the graphs are freed and it is called once more.
+        If it communicates with other processes, pass `may_repeat=False`.
         """
-        return self._graphs.run_aside(function)
+        return self._graphs.run_aside(function, may_repeat)
 
     def _rehearse(self, batch: Batch, audit: Audit) -> None:
         with rehearsal(audit, self._edits.python_state, self._micro_batch.where):

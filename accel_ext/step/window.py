@@ -44,6 +44,8 @@ class Window:
     """The window's total weight is unknown until it closes. So each backward starts from `weight / reference`,
     which is near 1 and safe in fp16, and the update divides by the sum of those shares."""
 
+    clears_gradients = True  # in the update's own pass over them
+
     def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
         self._updater, self.stores, self.reducer = updater, updater.stores, updater.reducer
         self.loss_scale, self.device = loss_scale, device
@@ -138,7 +140,7 @@ class Window:
         def on_device() -> Tensor:
             with torch.no_grad(), compiler.active() if compiler else contextlib.nullcontext():
                 verdict = updater.judge(total, has_gradient, self.scale, compiler)
-                updater.apply(verdict, compiler, clear=True)
+                updater.apply(verdict, compiler, clear=self.clears_gradients)
                 # An overflow that the reference caused is no reason to lower the scale.
                 self.loss_scale.move(lambda: verdict.overflowed * ~self._recalibrate(total), verdict.status[3])
                 self.total.zero_()
@@ -148,7 +150,8 @@ class Window:
         status = status.clone() if alarm is None else torch.cat([status, alarm.to(status).reshape(1)])
         _, skipped, overflowed, scale, *flags = status.tolist()  # the step's one read from the device
         alarmed = alarm is not None and bool(flags.pop())
-        updater.finish(self.reducer.touched_anywhere(self.stores, self.touched, flags), bool(skipped))
+        touched = self.reducer.touched_anywhere(self.stores, self.touched, flags)
+        updater.finish(touched, bool(skipped), self.clears_gradients)
         self._close()
         return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale, alarmed)
 

@@ -147,7 +147,7 @@ def install() -> None:
 
     def assumed(root: Any, model: Any, device: Any) -> probe.Abilities:
         dtype, rule = real_probe(root, model, device).dtype, probe._candidate_rules(model.config)[-1]
-        with probe._leaving_no_trace(root, device):
+        with probe.leaving_no_trace(root, device):
             joins = probe._kernel_works(model.config, dtype, device)
         return probe.Abilities(rule, "", attention.can_serve(model), True, joins=joins, dtype=dtype)
 

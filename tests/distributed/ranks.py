@@ -36,6 +36,7 @@ from tests.support import (
     token_batches,
     weights,
 )
+from tests.trainers import on_two_ranks
 
 DEVICE = "cuda" if torch.cuda.device_count() > 1 and "--cuda" in sys.argv else "cpu"
 
@@ -282,7 +283,7 @@ def checks(suite, folder):
         named["resumes_exactly int8"] = partial(resumes_exactly, folder / "int8", with_int8, "capture")
     for mode in ("eager", "both") if suite == "ddp" else ("eager", "compile"):
         named[f"resumes_exactly {mode}"] = partial(resumes_exactly, folder / mode, make, mode)
-    return named
+    return named | (on_two_ranks.checks(suite, folder) if DEVICE == "cpu" else {})
 
 
 def train_with_the_profile(folder):

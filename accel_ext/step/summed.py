@@ -1,0 +1,108 @@
+"""A step for a loop that weights its own micro-batches and ends its own windows, as transformers' `Trainer` does."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._swap import swapped
+from ..capture.runner import Runner
+from ..optim.reducer import Reducer
+from ..optim.scale import LossScale
+from ..optim.store import Store
+from ..optim.updater import Updater
+from .compiler import Compiler
+from .step import Step
+from .types import StepStats
+from .window import Outcome, Window
+
+
+class SummedWindow(Window):
+    """Gradients add up as `backward` would add them, and are averaged over the processes as DDP would average them.
+
+    So `p.grad` is what a plain loop would hold, and the window has no state that a checkpoint would need.
+    """
+
+    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
+        super().__init__(updater, loss_scale, device)
+        self.accumulation = 1
+        self.factor = torch.ones_like(self.total)
+        self.is_settled = False
+
+    def open(self, accumulation: int, all_stores: Iterable[Store]) -> None:
+        super().open(self.accumulation, all_stores)
+        self.adopt_gradients()  # the loop may have run a backward pass of its own
+
+    @property
+    def is_full(self) -> bool:
+        return False
+
+    def share(self, weight: Tensor | None) -> Tensor:
+        return self.factor.clone()
+
+    def seed(self, weight: Tensor | None) -> Tensor:
+        self.total.fill_(1)
+        return self.loss_scale.scaled(self.share(weight), self.scale)
+
+    def _recalibrate(self, total: Tensor) -> Tensor:
+        return torch.zeros_like(total, dtype=torch.bool)
+
+    @torch.no_grad()
+    def settle(self, max_grad_norm: float | None) -> Tensor:
+        """Reduce, unscale and clip the gradients where they are. Returns their norm."""
+        self.adopt_gradients()
+        updater = Updater(self.stores, self.reducer, max_grad_norm)
+        verdict = updater.judge(*updater.reduce(self.total, self.touched), self.scale, None)
+        flags = self.reducer.with_flags(verdict.status)[len(verdict.status) :].tolist()
+        self.touched = self.reducer.touched_anywhere(self.stores, self.touched, flags)
+        if not any(buffer.dtype == torch.float16 for store in self.stores for buffer in store.gradients.buffers):
+            self.scale.fill_(1)  # fp16 gradients stay scaled, or they would underflow
+        for store in self.stores:
+            store.gradients.multiply(verdict.factor * self.scale)
+        self.is_settled = True
+        self.keep_open()
+        return verdict.status[0]
+
+    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None) -> Outcome:
+        if not self.is_settled:
+            return super().update(runner, compiler, alarm)
+        self.is_settled, touched, alone = False, self.touched, Reducer(self.device)
+        swaps = {"_updater": Updater(self.stores, alone), "reducer": alone, "clears_gradients": False}
+        with swapped((self, name, value) for name, value in swaps.items()):
+            outcome = super().update(Runner(StepStats()), compiler, alarm)
+        for store, mask in zip(self.stores, touched, strict=True):
+            store.gradients.show(mask)
+        return outcome
+
+
+class SummedStep(Step):
+    """Its loss function returns a plain loss, already divided by whatever the loop divides by."""
+
+    _window: SummedWindow
+    _window_class = SummedWindow
+    _factor = 1.0
+
+    def set_weighting(self, factor: float, accumulation: int) -> None:
+        """Multiply the next gradients by `factor`. `accumulation` is the usual number of micro-batches in a window."""
+        if factor != self._factor:
+            self._factor = factor
+            self._window.factor.fill_(factor)
+        self._window.accumulation = accumulation
+
+    def settle(self, max_grad_norm: float | None) -> Tensor:
+        """Put the window's final gradients in `p.grad`, and return their norm before clipping.
+
+        `update` then uses `p.grad` as it finds it, and leaves it there. That update is not captured.
+        """
+        return self._window.settle(max_grad_norm)
+
+    def free_graphs(self) -> None:
+        """Give back the memory that the graphs hold. They are recorded again if they are needed."""
+        self._graphs.free_graphs()
+
+    def let_go(self) -> dict[str, object]:
+        """Free the graphs. Another step can go on from the state that this returns, and from `p.grad`."""
+        self.free_graphs()
+        for store in self._window.stores:
+            store.window_owner = None
+        return self.state_dict()

@@ -1,0 +1,172 @@
+"""The hooks through which a `transformers.Trainer` uses accel_ext. The loop itself stays the trainer's."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+
+from .._swap import swapped
+from ..accelerator import Accelerator
+from ..precision.policy import PrecisionPolicy
+from ..step.arguments import foreign_engine
+from ..step.step import Step
+from . import overrides, saving
+from .compute_loss import Count
+from .driver import Driver
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_SEE_THE_BATCHES = ("_prepare_inputs", "_prepare_input", "get_batch_samples", "_get_num_items_in_batch")
+
+
+class _CurrentStep:
+    """Unlike a property, this gives way to a subclass that keeps a `self.step` of its own."""
+
+    def __get__(self, trainer: Any, owner: type) -> Step | None:
+        return None if trainer is None else trainer._accel_ext_driver.step
+
+
+class StepMixin(_Base):
+    """Gives any subclass of `transformers.Trainer` fp32 master weights, and a step that can be compiled and captured.
+
+    ```python
+    class FastDPOTrainer(StepMixin, trl.DPOTrainer):  # the mixin comes first
+        pass
+    ```
+
+    Once training has begun, `trainer.step` is the `Step`. It is `None` if the run needs the trainer's own loop, and a
+    warning then says why.
+
+    Args:
+        compile: `True` compiles or raises, `False` does not, and `None` is as for `Accelerator.make_step`.
+        capture: The same, for replaying the step as a graph. Code of your own is captured only with `True`.
+        precision_policy: As for `Accelerator`.
+    """
+
+    step = _CurrentStep()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(StepMixin)]:
+            raise TypeError(f"StepMixin would do nothing in {cls.__name__}. Put it before the trainer in the bases.")
+
+    def __init__(
+        self,
+        *args: Any,
+        compile: bool | None = None,
+        capture: bool | None = None,
+        precision_policy: PrecisionPolicy | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._accel_ext_driver, self._accel_ext_policy = Driver(self, compile, capture), precision_policy
+        self._accel_ext_filters_losses = False
+        super().__init__(*args, **kwargs)
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """As stock, and the accelerator is then accel_ext's."""
+        super().create_accelerator_and_postprocess()
+        Accelerator.adopt(self.accelerator, self._accel_ext_policy)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        model, loader = super()._prepare_for_training(*args, **kwargs)
+        self._accel_ext_driver.start()
+        if self._leaves_batches_on_the_host() and isinstance(loader, DataLoaderShard):
+            loader.device = None
+        return model, loader
+
+    def _leaves_batches_on_the_host(self) -> bool:
+        return (
+            self._accel_ext_driver.moves_batches
+            and not overrides.first_overridden(self, _SEE_THE_BATCHES)
+            and not overrides.wraps_training_step(self)
+        )
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        driver = self._accel_ext_driver
+        driver.step = None  # an earlier run's, whose buffers would take room
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            if driver.step is not None:
+                driver.step.free_graphs()
+
+    # Training
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """The trainer's filter of non-finite losses waits for the device twice in each micro-batch. Ours does not."""
+        ours = self._accel_ext_driver.step is not None and not overrides.wraps_training_step(self)
+        swaps = [(self.args, "logging_nan_inf_filter", False), (self, "_accel_ext_filters_losses", True)]
+        with swapped(swaps if ours and self.args.logging_nan_inf_filter else []):
+            return super()._run_epoch(*args, **kwargs)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Count = None) -> Tensor:
+        """Add one micro-batch's gradients to the window, and return its share of the loss."""
+        loss = self._accumulate(model, inputs, num_items_in_batch)
+        if not self._accel_ext_filters_losses:
+            return loss
+        so_far = self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
+        return torch.where(loss.isfinite(), loss, so_far)
+
+    def _accumulate(self, model: nn.Module, inputs: Any, count: Count) -> Tensor:
+        driver = self._accel_ext_driver
+        if driver.step is None:
+            return super().training_step(model, inputs, count)
+        model.train()
+        self.optimizer.train()
+        prepared = inputs if self._leaves_batches_on_the_host() else self._prepare_inputs(inputs)
+        driver.follow(prepared, count)
+        if driver.step is None:
+            return super().training_step(model, inputs, count)
+        if prepared is inputs and not driver.moves_batches:
+            prepared = self._prepare_inputs(inputs)
+        loss = driver.accumulate(prepared, count)
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            clear_device_cache()
+        return loss
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        driver = self._accel_ext_driver
+        return driver.clip() if driver.owns_the_gradients() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        driver = self._accel_ext_driver
+        if grad_norm is None and driver.owns_the_gradients():
+            return driver.clip()
+        return super()._get_grad_norm(model, grad_norm=grad_norm)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """As stock. On a GPU it runs in the memory that the step's graphs keep."""
+        evaluate, step = functools.partial(super().evaluation_loop, *args, **kwargs), self._accel_ext_driver.step
+        return evaluate() if step is None or not self.is_in_train else step.run_aside(evaluate, may_repeat=False)
+
+    # Files
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        ours = self.args.should_save and not foreign_engine(self.accelerator) and saving.has_masters(self.model)
+        if ours and state_dict is None:
+            state_dict = self.accelerator.get_state_dict(self.model)
+        with swapped([(self.args, "logging_nan_inf_filter", True)] if self._accel_ext_filters_losses else []):
+            super()._save(output_dir, state_dict=state_dict)
+        if ours:
+            saving.declare_masters(self.model, output_dir or self.args.output_dir)
+
+    def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with saving.without_remainders(self.optimizer):
+            super()._save_optimizer_and_scheduler(*args, **kwargs)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        saving.widen_adapters(self.model)
+        super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        saving.widen_adapters(self.model)
+        super()._load_best_model()

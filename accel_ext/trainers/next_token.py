@@ -1,0 +1,167 @@
+"""The loss of `Trainer` and `SFTTrainer` for a causal language model, without the padding and without the logits."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from .. import _compat
+from .._swap import swapped
+from ..causal_lm import families
+from ..causal_lm.calling import inspect_model
+from ..causal_lm.chunked import IGNORED
+from ..causal_lm.loss import causal_lm_loss, next_token_loss
+from ..causal_lm.probe import leaving_no_trace
+from ..causal_lm.unpadding import unpad
+from ..step.context import promises_of, promising
+from ..step.types import StepOutput, WeightedLoss
+from . import neftune, overrides
+from .compute_loss import Count, accumulation_factor
+
+_DIVISOR = "loss_divisor"
+# A flattening collator says again with these what its `position_ids` say.
+_OFFSETS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
+
+
+def why_not_next_token(trainer: Any) -> str | None:
+    """Why the trainer's loss may be something else than the cross-entropy of the labels."""
+    home = overrides.home_of(trainer, "compute_loss")
+    if home not in (overrides.TRANSFORMERS, overrides.TRL_SFT):
+        return f"{home or 'the trainer'} has a compute_loss of its own"
+    if name := overrides.first_overridden(trainer, ("compute_loss_context_manager", "autocast_smart_context_manager")):
+        return f"{name} is overridden"
+    if trainer.compute_loss_func is not None:
+        return "there is a compute_loss_func"
+    if trainer.label_smoother is not None:
+        return "label smoothing needs the logits"
+    if home == overrides.TRL_SFT:
+        if trainer.args.loss_type != "nll":
+            return f"loss_type is {trainer.args.loss_type}"
+        if trainer.aux_loss_enabled:
+            return "TRL adds a router's loss in its own way"
+        if _compat.reads_images(trainer):
+            return "the data has images"
+    if not is_causal_lm(trainer.model):
+        return "the model's loss is not transformers' loss for causal language models"
+    model = inspect_model(trainer.model)
+    if any(map(_compat.has_forward_hooks, (model.root, model.inner, model.inner.get_output_embeddings()))):
+        return "a forward hook may read the logits"
+    return model.able.why_not_chunked or None
+
+
+def is_causal_lm(model: Any) -> bool:
+    """By its class and config alone. Other models are not run on made-up tokens to find out."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not getattr(inner, "can_generate", bool)() or inner.config.is_encoder_decoder:
+        return False
+    return inner.loss_function is ForCausalLMLoss
+
+
+def _loss(with_entropy: bool, model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
+    with neftune.adding(inspect_model(model).inner.get_input_embeddings(), batch.get(neftune.NOISE)):
+        result = next_token_loss(model, batch, batch.get(_DIVISOR), with_entropy)
+    assert isinstance(result.weight, Tensor)
+    counts = {"labels": result.weight, "divisor": batch.get(_DIVISOR, result.weight)}
+    return WeightedLoss(result.loss, None, result.metrics | counts)
+
+
+class NextTokenLoss:
+    """Stands in for the `compute_loss` of `Trainer` or `SFTTrainer`, and logs what that would log."""
+
+    is_the_librarys = True
+    moves_batches = True  # it unpads them on the host first
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._model = trainer, inspect_model(trainer.model)
+        self._is_trls = overrides.home_of(trainer, "compute_loss") == overrides.TRL_SFT
+        self._embedding = self._model.inner.get_input_embeddings()
+        self._has_been_compared = False
+        self._tallies: list[Tensor] = []
+        self._tokens: list[Tensor] = []
+        # A `training_step` of the user's may write to the weights between two micro-batches.
+        untouched = (lambda modules: []) if overrides.wraps_training_step(trainer) else families.untouched_layers
+        promises = promises_of(causal_lm_loss)._replace(untouched_layers=untouched, prepare_batch=lambda _, x: x)
+        self.function = promising(promises)(functools.partial(_loss, self._is_trls))
+
+    def why_not_for(self, inputs: Any, count: Count) -> str | None:
+        """Why this batch could get another loss from the trainer's own `compute_loss`."""
+        if not isinstance(inputs, Mapping) or not all(name in inputs for name in ("input_ids", "labels")):
+            return "the batches have no input_ids or no labels"
+        positions, mask, ids = inputs.get("position_ids"), inputs.get("attention_mask"), inputs["input_ids"]
+        if others := sorted(inputs.keys() - _UNDERSTOOD - (set() if positions is None else _OFFSETS)):
+            return f"the batches have {', '.join(others)}"
+        if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - _OFFSETS):
+            return "the batches do not have one value for each token"
+        able, is_packed = self._model.able, positions is not None and mask is None
+        if is_packed and not (able.separates_documents and ids.shape[1] <= able.longest_packed_row):
+            return "the model needs more than position_ids to keep packed examples apart"
+        if positions is not None and mask is not None and ((positions == 0) & mask.bool()).sum(dim=1).max() > 1:
+            return "the batches are packed, and have an attention_mask too"
+        if not self._has_been_compared and not self._agrees(is_packed, count):
+            return "on a few made-up tokens, its result is not the plain cross-entropy"
+        self._has_been_compared = True
+        return None
+
+    def _agrees(self, is_packed: bool, count: Count) -> bool:
+        """Some models ignore `num_items_in_batch`, for one."""
+        trainer, device = self._trainer, self._model.device
+        places = torch.arange(8, device=device)[None]
+        ids = (places * 7 + 5) % self._model.inner.config.get_text_config().vocab_size
+        inputs = {"input_ids": ids, "labels": ids.masked_fill(places == 4, IGNORED)}
+        inputs |= {"position_ids": places % 4} if is_packed else {"attention_mask": torch.ones_like(ids)}
+        count = None if count is None else torch.full((), 20, device=device)
+        with leaving_no_trace(trainer.model, device), swapped(_compat.trl_metrics_set_aside(trainer)):
+            theirs = trainer.compute_loss(trainer.model, dict(inputs), num_items_in_batch=count)
+            with trainer.accelerator.autocast():
+                ours = self.function(trainer.model, inputs | self._divisor(count)).loss * self._processes(count)
+        return bool(torch.isclose(ours.float(), theirs.float(), rtol=3e-2 if self._model.in_half else 1e-4))
+
+    def _uses(self, count: Count) -> bool:
+        return count is not None and (self._is_trls or self._trainer.model_accepts_loss_kwargs)
+
+    def _divisor(self, count: Count) -> dict[str, Tensor]:
+        return {_DIVISOR: torch.as_tensor(count, dtype=torch.float32)} if self._uses(count) else {}
+
+    def _processes(self, count: Count) -> int:
+        """The count then covers every process, so the trainer undoes the averaging of their gradients."""
+        covers_all = self._uses(count) and self._trainer.args.average_tokens_across_devices
+        return self._trainer.accelerator.num_processes if covers_all else 1
+
+    def batch(self, inputs: Mapping[str, Any], count: Count) -> Mapping[str, Any]:
+        batch = {name: value for name, value in inputs.items() if name not in _OFFSETS}
+        batch |= neftune.draw_noise(self._embedding, inputs["input_ids"])
+        with neftune.own_noise_off(self._embedding):
+            result: Any = unpad(self._trainer.model, batch)
+        result.pop("example_ends", None)  # the number of examples would multiply the shapes
+        result.update(self._divisor(count))
+        return result
+
+    def factor(self, count: Count) -> float:
+        return self._processes(count) * accumulation_factor(self._trainer, count)
+
+    def note(self, inputs: Mapping[str, Any], output: StepOutput) -> Tensor:
+        """After each micro-batch. Returns the loss that `compute_loss` would have given."""
+        metrics = output.metrics
+        if not self._is_trls:
+            return torch.where(metrics["divisor"] > 0, output.loss, torch.nan)  # which the logs then leave out
+        # TRL reads these from the device at once. Ours wait for the update.
+        mask = inputs.get("attention_mask")
+        self._tokens.append(torch.tensor(inputs["input_ids"].numel()) if mask is None else mask.sum())
+        self._tallies.append(torch.stack([metrics[name].float() for name in ("labels", "correct", "entropy")]))
+        return output.loss
+
+    def report(self) -> None:
+        """After each update."""
+        if not self._tallies:
+            return
+        tallies = torch.stack(self._tallies)
+        tokens = torch.stack([count.to(tallies) for count in self._tokens])
+        self._tallies, self._tokens = [], []
+        totals = self._trainer.accelerator.reduce(torch.column_stack([tallies, tokens]), "sum")
+        for labels, correct, entropy, seen in totals.tolist():
+            means = {"entropy": entropy / max(labels, 1), "mean_token_accuracy": correct / max(labels, 1)}
+            _compat.record_trl_metrics(self._trainer, round(seen), **means)

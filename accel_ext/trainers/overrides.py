@@ -1,0 +1,55 @@
+"""Finding out which of a trainer's methods are still those of the library."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import transformers
+
+TRANSFORMERS, TRL_SFT = "transformers.trainer", "trl.trainer.sft_trainer"
+_OURS = "accel_ext.trainers.mixin"
+# All that the `training_step` of most TRL trainers mentions.
+_PASSES_THROUGH = {"maybe_activation_offload_context", "super", "training_step"}
+
+
+def _home(function: Callable[..., Any]) -> str:
+    """The module whose code this is. `__module__` would not do, as `functools.wraps` copies it."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _versions(trainer: Any, name: str) -> list[Callable[..., Any]]:
+    """Every definition of a method, from the one that is called first to the library's."""
+    return [vars(owner)[name] for owner in (trainer, *type(trainer).__mro__) if name in vars(owner)]
+
+
+def home_of(trainer: Any, name: str) -> str:
+    """The module that defines a method, not counting `StepMixin`."""
+    return next((home for home in map(_home, _versions(trainer, name)) if home != _OURS), TRANSFORMERS)
+
+
+def first_overridden(trainer: Any, names: Iterable[str]) -> str | None:
+    return next((name for name in names if home_of(trainer, name) != TRANSFORMERS), None)
+
+
+def wraps_training_step(trainer: Any) -> bool:
+    """Whether something calls `StepMixin.training_step` from its own, or replaces it."""
+    return _home(_versions(trainer, "training_step")[0]) != _OURS
+
+
+def would_lose_training_step(trainer: Any) -> bool:
+    """Whether a base class has a `training_step` that does more than transformers' own."""
+    versions = _versions(trainer, "training_step")
+    below = versions[list(map(_home, versions)).index(_OURS) + 1 :]
+    return not all(
+        _home(version) == TRANSFORMERS
+        or (_home(version).startswith("trl.") and _PASSES_THROUGH.issuperset(version.__code__.co_names))
+        for version in below
+    )
+
+
+def has_gradient_callbacks(trainer: Any) -> bool:
+    """Whether a callback runs just before or after the update, where it can see and change the gradients."""
+    return any(
+        getattr(getattr(callback, event, None), "__func__", None) is not getattr(transformers.TrainerCallback, event)
+        for callback in trainer.callback_handler.callbacks
+        for event in ("on_pre_optimizer_step", "on_optimizer_step")
+    )

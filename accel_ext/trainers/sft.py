@@ -1,0 +1,21 @@
+"""TRL's `SFTTrainer`. This is the only module that imports TRL."""
+
+from .mixin import StepMixin
+
+try:
+    import trl
+except ModuleNotFoundError as error:
+    raise ImportError("accel_ext.trainers.SFTTrainer needs TRL: pip install 'accel_ext[trl]'") from error
+
+
+class SFTTrainer(StepMixin, trl.SFTTrainer):
+    """`trl.SFTTrainer`, with fp32 master weights, no padding, and a step that can be compiled and captured.
+
+    ```python
+    from accel_ext.trainers import SFTTrainer
+
+    SFTTrainer(model, args, train_dataset=data).train()
+    ```
+
+    It takes every stock argument, and the three keywords of `StepMixin`.
+    """

@@ -1,0 +1,93 @@
+import math
+
+import datasets
+import pytest
+import torch
+import trl
+
+from accel_ext import Accelerator, trainers
+from tests.data.support import CHATML, CLEAN_ROWS, chats, make_tokenizer
+from tests.support import tiny_lm
+from tests.trainers.support import compare, logs, lora_config, trainer_of
+
+MARKED = CHATML.replace(
+    "{{ m.content }}<|end|>",
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|end|>{% endif %}",
+)
+CHATS = datasets.Dataset.from_list(chats(18))
+REPLIES = datasets.Dataset.from_list([{"prompt": m[:1], "completion": m[1:]} for m in CHATS["messages"]])
+PAIRS = datasets.Dataset.from_list(
+    [{"prompt": row[:12], "chosen": row[12:40], "rejected": row[20:30]} for row in CLEAN_ROWS[:10]]
+)
+
+
+def model(family="llama", **changes):
+    return tiny_lm(family, vocab_size=384, max_position_embeddings=256, initializer_range=0.1, **changes)
+
+
+def sft(args=(), data=CHATS, **keywords):
+    args = {"bf16": False, "max_length": 128, "pad_to_multiple_of": None} | dict(args)
+    keywords = {"model": model, "processing_class": make_tokenizer(MARKED), "train_dataset": data} | keywords
+    return {"config": trl.SFTConfig, "args": args, **keywords}
+
+
+def adapter():
+    return {"peft_config": lora_config()}
+
+
+CASES = {
+    "padded": sft({"eval_strategy": "epoch", "pad_to_multiple_of": "auto"}, eval_dataset=CHATS, mode="capture"),
+    "assistant only": sft({"assistant_only_loss": True}, mode="both"),
+    "completion only": sft(data=REPLIES),
+    "packed": sft({"packing": True, "per_device_train_batch_size": 2}, mode="capture"),
+    "wrapped": sft({"packing": True, "packing_strategy": "wrapped", "per_device_train_batch_size": 2}),
+    "padding-free": sft({"padding_free": True, "max_length": None, "assistant_only_loss": True}, mode="capture"),
+    "LoRA": sft({"neftune_noise_alpha": 5.0}, fresh=adapter),
+}
+SFT = (trainers.SFTTrainer, trl.SFTTrainer)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sft_is_the_same_run_with_the_same_logs(tmp_path, case):
+    ours, _, told = compare(tmp_path, SFT, **CASES[case])
+    assert not told and {"entropy", "mean_token_accuracy", "num_tokens"} <= logs(ours)[0].keys()
+    assert (ours.step.stats.replays > 0) == ("mode" in CASES[case])
+
+
+AS_IT_IS = {
+    "dft": sft({"loss_type": "dft", "max_steps": 2}),
+    "router": sft({"max_steps": 2}, model=lambda: model("mixtral", num_local_experts=4)),
+}
+
+
+@pytest.mark.parametrize("reason", AS_IT_IS)
+def test_other_losses_of_trl_run_as_they_are(tmp_path, reason):
+    ours, _, (told,) = compare(tmp_path, SFT, **AS_IT_IS[reason])
+    assert reason in told and ours.step is not None
+
+
+class DPOTrainer(trainers.StepMixin, trl.DPOTrainer):
+    pass
+
+
+def dpo(args=(), **keywords):
+    args = {"bf16": False, "per_device_train_batch_size": 2, "num_train_epochs": 1} | dict(args)
+    keywords = {"model": model, "processing_class": make_tokenizer(), "train_dataset": PAIRS} | keywords
+    return {"config": trl.DPOConfig, "args": args, **keywords}
+
+
+@pytest.mark.parametrize("fresh", [lambda: {"ref_model": model()}, adapter], ids=["a reference", "LoRA"])
+def test_the_mixin_on_dpo(tmp_path, fresh):
+    ours, _, (told,) = compare(tmp_path, (DPOTrainer, trl.DPOTrainer), None, fresh=fresh, **dpo())
+    assert ours.step is not None and "compute_loss" in told
+
+
+def test_adopt_takes_a_dpo_trainer_and_its_reference(tmp_path):
+    keywords = dpo({"bf16": True, "max_steps": 2}, model=lambda: model().bfloat16(), ref_model=model().bfloat16())
+    trainer = trainer_of(trl.DPOTrainer, tmp_path, **keywords)
+    Accelerator.adopt(trainer.accelerator)
+    trainer.train()
+    assert trainer.model.dtype == torch.float32 and logs(trainer)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    with pytest.raises(ValueError, match="before train"):
+        Accelerator.adopt(trainer.accelerator)
