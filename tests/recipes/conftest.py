@@ -2,6 +2,7 @@ import pytest
 
 from recipes import clm
 from tests.data.support import chats, write_jsonl
+from tests.recipes.adapters import WORDS
 from tests.recipes.support import TEXT, Run, as_flags, save_model
 from tests.support import reset_accelerate
 
@@ -56,3 +57,11 @@ def recipe(flags, tmp_path, capsys, monkeypatch):
         return run
 
     return recipe
+
+
+@pytest.fixture
+def short(recipe, tmp_path):
+    """Two updates on one row, which is also the held-out data."""
+    (text := tmp_path / "words.txt").write_text(WORDS)
+    usual = {"train_file": text, "validation_file": text, "block_size": 128, "max_train_steps": 2}
+    return lambda *name, **options: recipe(*name, **usual | {"model_name_or_path": None} | options)

@@ -11,51 +11,18 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from accel_ext.finetune import RecipeError, parse_options
-from tests.data.support import CHATML, make_tokenizer
+from tests.recipes.adapters import loss_of, save_adapter
 from tests.recipes.support import ROOT, assert_same_run, save_model
 from tests.recipes.test_export import save_seeing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-WORDS = "The model reads <a> one line, and <b> then it writes the next one down. " * 2
 BOTH = ["embed_tokens", "lm_head"]
 
 
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
-
-
-@pytest.fixture
-def short(recipe, tmp_path):
-    """Two updates on one row, which is also the held-out data."""
-    (text := tmp_path / "words.txt").write_text(WORDS)
-    usual = {"train_file": text, "validation_file": text, "block_size": 128, "max_train_steps": 2}
-    return lambda *name, **options: recipe(*name, **usual | {"model_name_or_path": None} | options)
-
-
-def loss_of(model, folder):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = torch.tensor([[*tokenizer(WORDS).input_ids, tokenizer.eos_token_id]])
-    with torch.no_grad():
-        return pytest.approx(model.eval()(input_ids=ids, labels=ids).loss.item(), rel=2e-5)
-
-
-def save_adapter(base, folder, rows=None, saving=None, **config):
-    """As another tool would: with trained-looking weights, and with `rows`, grown embeddings and a tokenizer."""
-    torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_pretrained(base)
-    if rows:
-        tokenizer = make_tokenizer(CHATML.replace("\n", "\n\n"))
-        tokenizer.add_tokens(["<a>", "<b>"])
-        tokenizer.save_pretrained(folder)
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    usual = {"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM", "target_modules": ["q_proj", "down_proj"]}
-    model = peft.get_peft_model(model, peft.LoraConfig(**usual | config))
-    for weight in model.parameters():
-        weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
-    model.save_pretrained(folder, **saving or {})
-    return folder, loss_of(model, folder if rows else base)
 
 
 def edit_config(folder, **changes):
