@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import peft
 import torch
 import torch.nn.functional as F
+from accelerate.state import AcceleratorState, is_initialized
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
@@ -24,6 +25,11 @@ class RowsLayer(TrainableTokensLayer):
 
     ids: Tensor
     slots: Tensor  # for each token, its place among the trained rows, or -1
+
+    def get_merged_weights(self, active_adapters: list[str]) -> Tensor:
+        """The `weight` of peft's wrapper. Accelerate shards tied layers together only if they give one tensor."""
+        is_sharded = is_initialized() and AcceleratorState().is_fsdp2
+        return self.base_layer.weight if is_sharded else super().get_merged_weights(active_adapters)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.disable_adapters or self.merged:

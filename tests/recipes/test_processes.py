@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.data.support import CLEAN_TEXT, make_tokenizer
 from tests.distributed.launching import finish, free_port
-from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss
+from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss, save_model
 
 pytestmark = pytest.mark.processes
 
@@ -26,6 +26,7 @@ UNEVEN = {
     "max_train_steps": 6,
     "sample_tokens": 3,
 }
+NEW_ROWS = {"lora_rank": 2, "add_tokens": "e t"}
 
 
 @pytest.fixture
@@ -57,8 +58,8 @@ def on_two_ranks(flags, tmp_path):
     return on_two_ranks
 
 
-def assert_equals_one_process(run, recipe):
-    one = recipe("one", **UNEVEN | {"per_device_train_batch_size": 10})
+def assert_equals_one_process(run, recipe, **options):
+    one = recipe(f"one {run.folder.name}", **UNEVEN | options | {"per_device_train_batch_size": 10})
     assert run.column("learning_rate") == one.column("learning_rate")
     for name in ("loss", "grad_norm", "eval_loss"):
         assert run.column(name) == pytest.approx(one.column(name), rel=1e-5)
@@ -69,7 +70,9 @@ def assert_equals_one_process(run, recipe):
 def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, recipe, gpt2):
     dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
     jobs = ("two", {}), ("unbroken", dropout), ("broken", dropout | {"signal": True}), ("broken", dropout)
-    two, unbroken, _, resumed = on_two_ranks(*jobs)
+    qlora = NEW_ROWS | {"load_in_4bit": True, "max_train_steps": 2}
+    two, unbroken, _, resumed, quantised = on_two_ranks(*jobs, ("qlora", qlora))
+    assert_equals_one_process(quantised, recipe, **qlora)
     assert_equals_one_process(two, recipe)
     assert resumed.checkpoints == ["step_1"]
     assert_same_run(unbroken, resumed)
@@ -77,13 +80,18 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, 
 
 
 def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, tmp_path):
+    tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
     jobs = [
         ("sharded", {"checkpointing_steps": 4}),
         ("resumed", {"resume_from_checkpoint": tmp_path / "sharded" / "step_4"}),
         ("lora", {"lora_rank": 2, "keep_best": True}),
         ("half", {"lora_rank": 2, "mixed_precision": "bf16"}),
+        ("rows", rows := NEW_ROWS | {"model_name_or_path": tied, "max_train_steps": 2}),
+        ("carried on", {"adapter": tmp_path / "rows", "model_name_or_path": None, "max_train_steps": 1}),
     ]
-    sharded, resumed, lora, half = on_two_ranks(*jobs, fsdp=True)
+    sharded, resumed, lora, half, with_rows, carried_on = on_two_ranks(*jobs, fsdp=True)
+    assert_equals_one_process(with_rows, recipe, **rows)
+    assert carried_on.results["initial_eval_loss"] == pytest.approx(with_rows.results["eval_loss"], rel=1e-6)
     assert_equals_one_process(sharded, recipe)
     assert_same_run(sharded, resumed)
     assert not (sharded.folder / "step_4" / "model.safetensors").exists(), "it was not sharded"
