@@ -102,13 +102,13 @@ def _prompt_of_pair(cells: Cells, reader: TurnReader) -> tuple[str, list[Message
         return "prompt", _prompt(cells, reader, "prompt")
     if cells.has("instruction"):
         return "instruction", [*_history(cells, reader), *_prompt(cells, reader, "instruction")]
+    if cells.column("prompt") or cells.column("instruction"):  # Its cell is blank. Answers may start alike by chance.
+        return "prompt", [Message("user", [])]
     return "", []
 
 
 def _split_texts(cells: Cells, sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
     """Two whole texts, as the words that they start with and what follows in each."""
-    if cells.column("prompt") is not None:  # Its cell is blank, and two answers can start alike by chance.
-        return [Message("user", [])], sides
     texts = [side[0].content for side in sides]
     alike = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
     words = re.match(r".*\S(?=\s)", texts[0][:alike], re.DOTALL)

@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from accel_ext import _compat
 from accel_ext.finetune import Options
 from accel_ext.finetune.dpo import DPOOptions
 from accel_ext.step import compiler
@@ -125,11 +126,10 @@ def test_training_matches_trl(dpo, gpt2, llama, tmp_path, monkeypatch, chat, our
 @pytest.mark.parametrize(
     "options",
     [
-        {"mixed_precision": "bf16", "compile": "on", "capture": "on", "gradient_checkpointing": True},
-        {"mixed_precision": "bf16", "master_weights": "compact", "eval_precision": "fp32"},
+        {"mixed_precision": "bf16", "master_weights": "compact", "eval_precision": "fp32", "moments": "int8"},
         {"mixed_precision": "fp16", "lora_rank": 2, "gradient_accumulation_steps": 2, "capture": "on"},
     ],
-    ids=["compiled", "compact", "fp16 lora"],
+    ids=["compact", "fp16 lora"],
 )
 def test_an_unchanged_model_has_no_reward_in_half_precision(dpo, options):
     """With no learning, every update of the first epoch is like the first."""
@@ -139,17 +139,59 @@ def test_an_unchanged_model_has_no_reward_in_half_precision(dpo, options):
     assert run.results["initial_eval_chosen_reward"] == 0
 
 
-def test_compiled_and_captured_equal_eager_and_the_files_are_written(dpo, llama):
-    longer = {"max_train_steps": 12, "lora_rank": 2, "sample_tokens": 2}
-    eager, fast = dpo("eager", **longer), dpo("fast", compile="on", capture="on", **longer)
-    assert fast.column("loss") == pytest.approx(eager.column("loss"), abs=1e-5)
-    assert fast.results["step_stats"]["replays"] > 0 and fast.results["step_stats"]["compiles"] > 0
-    assert eager.column("accuracy")[-1] == 1 and (eager.folder / "loss.png").exists()
-    assert "perplexity" not in eager.out + str(eager.results) and "held-out loss 0.6931, accuracy" in eager.out
-    assert eager.column("eval_accuracy")[-1] == eager.results["eval_accuracy"]
+def test_the_reference_runs_the_compiled_steps_own_graphs(dpo, monkeypatch):
+    """Inductor may round two graphs of one block differently, and so there must be only one."""
+    graphs, compile_graph = [], _compat.compile_graph
+
+    def noting(graph, *args):
+        graphs.append((torch.is_grad_enabled(), "self_attn" in graph.code))
+        return compile_graph(graph, *args)
+
+    monkeypatch.setattr(_compat, "compile_graph", noting)
+    half = {"mixed_precision": "bf16", "gradient_checkpointing": True, "max_train_steps": 6, "lora_rank": 2}
+    half |= {"lora_target_modules": "v_proj"}
+    eager, fast = dpo("eager", **half), dpo("fast", compile="on", capture="on", **half)
+    assert graphs.count((True, True)) == 1 and fast.results["step_stats"]["replays"] > 0
+    assert fast.column("chosen_reward")[0] == fast.column("rejected_reward")[0] == 0
+    assert fast.column("loss") == pytest.approx(eager.column("loss"), abs=2e-3)
+
+
+def test_the_export_is_the_model_that_was_evaluated(dpo, llama):
+    run = dpo(max_train_steps=9, lora_rank=2, sample_tokens=2, keep_best=True)
+    assert run.column("accuracy")[-1] == 1 and (run.folder / "loss.png").exists()
+    assert "perplexity" not in run.out + str(run.results) and "held-out loss 0.6931, accuracy" in run.out
+    assert run.metrics[run.results["exported_step"] - 1]["eval_accuracy"] == run.results["eval_accuracy"]
     base = functools.partial(AutoModelForCausalLM.from_pretrained, llama)
-    expected = plain_loss(PeftModel.from_pretrained(base(), eager.folder), base(), make_tokenizer(), HELD_OUT)
-    assert eager.results["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    expected = plain_loss(PeftModel.from_pretrained(base(), run.folder), base(), make_tokenizer(), HELD_OUT)
+    assert run.results["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_with_an_adapter_the_reference_is_that_adapter_as_loaded(dpo, llama, tmp_path):
+    base = functools.partial(AutoModelForCausalLM.from_pretrained, llama)
+    config = LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.5, init_lora_weights=False)
+    (start := get_peft_model(base(), config)).save_pretrained(tmp_path / "adapter")
+    dpo("without", lora_rank=2, max_train_steps=3)  # its cached values must not be taken
+    run = dpo(adapter=tmp_path / "adapter", max_train_steps=3)
+    assert [run.column("loss")[0], run.results["initial_eval_loss"]] == [LN2] * 2
+    trained = PeftModel.from_pretrained(base(), run.folder)
+    expected, from_base = (plain_loss(trained, model, make_tokenizer(), HELD_OUT) for model in (start, base()))
+    assert run.results["eval_loss"] == pytest.approx(expected, abs=1e-5) != from_base
+    assert trained.peft_config["default"].lora_dropout == 0.5
+
+
+def test_qlora_with_new_tokens_has_its_own_reference_and_resumes(dpo, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    file = write_jsonl(tmp_path / "new.jsonl", [row | {"chosen": "<yes>" + row["chosen"]} for row in TRAIN])
+    model = save_model(tmp_path / "model", hidden_size=64)
+    run = functools.partial(dpo, model_name_or_path=model, train_file=file, lora_rank=2, add_tokens="<yes>")
+    run("plain", max_train_steps=1)
+    unbroken = run("unbroken", load_in_4bit=True, checkpointing_steps=2)
+    assert reference_lines(unbroken) == ("11 training pairs scored", "5 held-out pairs scored")
+    assert [unbroken.column("loss")[0], unbroken.results["initial_eval_loss"]] == [LN2] * 2
+    assert unbroken.column("margin")[-1] > 0.01
+    resumed = run("resumed", load_in_4bit=True, resume_from_checkpoint=unbroken.folder / "step_2")
+    assert reference_lines(resumed)[0] == "11 training pairs (cached)"
+    assert_same_run(unbroken, resumed)
 
 
 @pytest.mark.parametrize("family", ["llama", "opt", "mamba"])
@@ -233,13 +275,13 @@ def test_a_side_of_several_examples_is_scored_as_their_sum(dpo, llama, tmp_path)
 def test_a_dry_run_shows_both_sides_and_plans_for_both(dpo, recipe, tmp_path):
     rows = [{"prompt": "Why?", "chosen": "So.", "rejected": "No."}, {"prompt": "Why?", "chosen": "A", "rejected": "A"}]
     file = write_jsonl(tmp_path / "two.jsonl", rows)
-    run = dpo(train_file=file, dry_run=True, per_device_train_batch_size=4096)
+    run = dpo(train_file=file, dry_run=True, gpu_memory="24GiB", per_device_train_batch_size=4096)
     assert re.search(
         r"chosen .*Why\?.*\[\[So\.<\|end\|>\]\].*rejected .*Why\?.*\[\[No\.<\|end\|>\]\]", run.out, re.DOTALL
     )
     assert "left out 1 pair whose two sides are equal" in run.out and "4096 x 256 tokens" in run.out
     assert not run.folder.exists() and not list((tmp_path / "cache").glob("reference-*"))
-    twice = recipe(train_file=file, dry_run=True, per_device_train_batch_size=8192, block_size=128)
+    twice = recipe(train_file=file, dry_run=True, gpu_memory="24GiB", per_device_train_batch_size=8192, block_size=128)
     assert (
         run.out.partition("Memory plan")[2].splitlines()[1:] == twice.out.partition("Memory plan")[2].splitlines()[1:]
     )
