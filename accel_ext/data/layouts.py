@@ -73,6 +73,7 @@ def to_pair(cells: Cells, tally: Tally) -> Preference | None:
     raw = strings and not prompt
     if raw:
         prompt, sides = _split_texts(cells, sides)
+        notes.add("whole_texts")
     elif not prompt and not any(are_whole):
         raise _no_prompt(cells)
     start = len(prompt)

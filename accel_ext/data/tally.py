@@ -108,6 +108,12 @@ _REMARKS = {
     ),
     "no_labels": ("dropped", "example", "of token ids with no label", "check its labels"),
     "long_prompt": ("dropped", "example", "whose reply starts beyond the block size", "raise --block_size"),
+    "whole_texts": (
+        "read",
+        "pair",
+        "with no prompt as two whole texts, with their shared start as the prompt and no chat template",
+        "if they are only answers, add their prompt",
+    ),
     "one_sided": ("left out", "pair", "with no reply on one side", "give both chosen and rejected some text"),
     "other_prompts": (
         "left out",

@@ -81,6 +81,7 @@ def test_two_whole_texts_are_split_between_words_and_get_no_template(read):
     data = read([texts])
     assert labels(data) == [[" Since.<|end|>"], [" Silence.<|end|>"]]
     assert make_tokenizer().decode([~x for x in sides(data)[0][0][0] if x < 0]) == "Human: Why?\nAssistant:"
+    assert "as two whole texts" in data.tally.remarks()[0]
     assert sides(read([texts | {"source": "a forum"}], columns={"prompt": ""})) == sides(data)
 
 

@@ -1,8 +1,11 @@
 import pytest
 
+from accel_ext.step import compiler
 from recipes import clm
+from recipes import dpo as dpo_script
 from tests.data.support import chats, write_jsonl
 from tests.recipes.adapters import WORDS
+from tests.recipes.preferences import HELD_OUT, TRAIN
 from tests.recipes.support import TEXT, Run, as_flags, save_model
 from tests.support import reset_accelerate
 
@@ -65,3 +68,26 @@ def short(recipe, tmp_path):
     (text := tmp_path / "words.txt").write_text(WORDS)
     usual = {"train_file": text, "validation_file": text, "block_size": 128, "max_train_steps": 2}
     return lambda *name, **options: recipe(*name, **usual | {"model_name_or_path": None} | options)
+
+
+@pytest.fixture
+def dpo(flags, tmp_path, capsys, monkeypatch):
+    """Run the DPO recipe in this process, on the CPU. An epoch is three updates, and ends with a short batch."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(compiler, "backend_of", lambda plugin: "aot_eager")
+    monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
+    usual = {
+        "train_file": write_jsonl(tmp_path / "pairs.jsonl", TRAIN),
+        "validation_file": write_jsonl(tmp_path / "held_out.jsonl", HELD_OUT),
+        "per_device_eval_batch_size": 3,
+        "block_size": 128,
+    }
+
+    def dpo(name="out", fails=False, **options):
+        reset_accelerate()
+        capsys.readouterr()
+        run = Run(tmp_path / name, dpo_script.main(flags(name, **usual | options)), *capsys.readouterr())
+        assert bool(run.status) == fails, run.err
+        return run
+
+    return dpo

@@ -21,6 +21,9 @@ def pairs(count, start=0):
     ]
 
 
+TRAIN, HELD_OUT = pairs(11), pairs(5, start=20)
+
+
 def as_messages(pair):
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     return {name: [{"role": role, "content": pair[name].strip()}] for name, role in roles.items()}

@@ -11,17 +11,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from accel_ext import _compat
-from accel_ext.finetune import Options
+from accel_ext.finetune import Options, parse_as
 from accel_ext.finetune.dpo import DPOOptions
-from accel_ext.step import compiler
-from recipes import dpo as script
 from tests.data.support import CHATML, make_tokenizer, write_jsonl
-from tests.recipes.preferences import as_messages, pairs, plain_loss, reply_logprob
-from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, save_model
+from tests.recipes.preferences import HELD_OUT, TRAIN, as_messages, plain_loss, reply_logprob
+from tests.recipes.support import ROOT, TEXT, assert_same_run, save_model
 from tests.support import reset_accelerate
 
 LN2 = pytest.approx(math.log(2), abs=1e-6)
-TRAIN, HELD_OUT = pairs(11), pairs(5, start=20)
 TRLS_NAMES = {
     "loss": "loss",
     "chosen_reward": "rewards/chosen",
@@ -29,29 +26,6 @@ TRLS_NAMES = {
     "margin": "rewards/margins",
     "accuracy": "rewards/accuracies",
 }
-
-
-@pytest.fixture
-def dpo(flags, tmp_path, capsys, monkeypatch):
-    """Run the recipe in this process, on the CPU. An epoch is three updates, and ends with a short batch."""
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    monkeypatch.setattr(compiler, "backend_of", lambda plugin: "aot_eager")
-    monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
-    usual = {
-        "train_file": write_jsonl(tmp_path / "pairs.jsonl", TRAIN),
-        "validation_file": write_jsonl(tmp_path / "held_out.jsonl", HELD_OUT),
-        "per_device_eval_batch_size": 3,
-        "block_size": 128,
-    }
-
-    def dpo(name="out", fails=False, **options):
-        reset_accelerate()
-        capsys.readouterr()
-        run = Run(tmp_path / name, script.main(flags(name, **usual | options)), *capsys.readouterr())
-        assert bool(run.status) == fails, run.err
-        return run
-
-    return dpo
 
 
 def reference_lines(run):
@@ -309,7 +283,7 @@ def test_what_cannot_apply_is_refused(dpo, options, message):
 
 def test_its_own_flags_are_read_from_a_config_and_documented(tmp_path):
     (tmp_path / "dpo.yaml").write_text("beta: 0.5\ntrain_file: pairs.jsonl\n")
-    options = script.finetune.parse_as(DPOOptions, ["--config", str(tmp_path / "dpo.yaml")])
+    options = parse_as(DPOOptions, ["--config", str(tmp_path / "dpo.yaml")])
     assert (options.beta, options.learning_rate) == (0.5, 1e-6)
     own = {item.name for item in dataclasses.fields(DPOOptions)} - {item.name for item in dataclasses.fields(Options)}
     assert own and all(f"`--{name}`" in (ROOT / "docs" / "dpo.md").read_text() for name in own)

@@ -9,8 +9,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.data.support import CLEAN_TEXT, make_tokenizer
+from tests.data.support import CLEAN_TEXT, make_tokenizer, write_jsonl
 from tests.distributed.launching import finish, free_port
+from tests.recipes.preferences import pairs
 from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss, save_model
 
 pytestmark = pytest.mark.processes
@@ -67,11 +68,35 @@ def assert_equals_one_process(run, recipe, **options):
     assert run.results["sample_after"] == one.results["sample_after"]
 
 
-def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, recipe, gpt2):
+@pytest.fixture
+def preferences(tmp_path):
+    """Options that run the DPO recipe. Both files end in a batch of one pair, so the second rank has nothing left."""
+    files = {
+        "train_file": write_jsonl(tmp_path / "train.jsonl", pairs(31)),
+        "validation_file": write_jsonl(tmp_path / "test.jsonl", pairs(11, start=40)),
+    }
+    return files | {"block_size": 128, "beta": 0.2, "sft_weight": 0.1, "max_train_steps": 3}
+
+
+def assert_dpo_equals_one_process(run, dpo, preferences):
+    one = dpo("dpo_one", **UNEVEN | preferences | {"per_device_train_batch_size": 20, "gradient_accumulation_steps": 1})
+    assert one.column("margin")[-1] > 0.01
+    for name in ("loss", "grad_norm", "margin", "chosen_reward", "eval_loss", "eval_margin"):
+        assert run.column(name) == pytest.approx(one.column(name), rel=1e-5, abs=1e-5), name
+    assert run.results["eval_accuracy"] == pytest.approx(one.results["eval_accuracy"])
+
+
+def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, recipe, gpt2, dpo, preferences):
     dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
     jobs = ("two", {}), ("unbroken", dropout), ("broken", dropout | {"signal": True}), ("broken", dropout)
     qlora = NEW_ROWS | {"load_in_4bit": True, "max_train_steps": 2}
-    two, unbroken, _, resumed, quantised = on_two_ranks(*jobs, ("qlora", qlora))
+    half = preferences | {"mixed_precision": "bf16", "capture": "on", "checkpointing_steps": 2}
+    again = half | {"resume_from_checkpoint": preferences["train_file"].parent / "dpo_half" / "step_2"}
+    jobs += ("qlora", qlora), ("dpo", preferences), ("dpo_half", half), ("dpo_resumed", again)
+    two, unbroken, _, resumed, quantised, dpo_two, dpo_half, dpo_resumed = on_two_ranks(*jobs)
+    assert_dpo_equals_one_process(dpo_two, dpo, preferences)
+    assert dpo_half.column("chosen_reward")[0] == dpo_half.column("rejected_reward")[0] == 0
+    assert_same_run(dpo_half, dpo_resumed)
     assert_equals_one_process(quantised, recipe, **qlora)
     assert_equals_one_process(two, recipe)
     assert resumed.checkpoints == ["step_1"]
@@ -79,7 +104,7 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, 
     assert "processes" in recipe("broken", fails=True, **UNEVEN | dropout).error
 
 
-def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, tmp_path):
+def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, tmp_path, dpo, preferences):
     tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
     jobs = [
         ("sharded", {"checkpointing_steps": 4}),
@@ -88,11 +113,13 @@ def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, t
         ("half", {"lora_rank": 2, "mixed_precision": "bf16"}),
         ("rows", rows := NEW_ROWS | {"model_name_or_path": tied, "max_train_steps": 2}),
         ("carried on", {"adapter": tmp_path / "rows", "model_name_or_path": None, "max_train_steps": 1}),
+        ("dpo", preferences),
     ]
-    sharded, resumed, lora, half, with_rows, carried_on = on_two_ranks(*jobs, fsdp=True)
+    sharded, resumed, lora, half, with_rows, carried_on, dpo_sharded = on_two_ranks(*jobs, fsdp=True)
     assert_equals_one_process(with_rows, recipe, **rows)
     assert carried_on.results["initial_eval_loss"] == pytest.approx(with_rows.results["eval_loss"], rel=1e-6)
     assert_equals_one_process(sharded, recipe)
+    assert_dpo_equals_one_process(dpo_sharded, dpo, preferences)
     assert_same_run(sharded, resumed)
     assert not (sharded.folder / "step_4" / "model.safetensors").exists(), "it was not sharded"
     held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:12]

@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
 from accel_ext import finetune as parts
-from recipes import clm
+from recipes import clm, dpo
 from tests.support import reset_accelerate
 
 
@@ -46,6 +46,6 @@ if __name__ == "__main__":
             mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),
             mock.patch.object(parts.Progress, "record", signalling if job["signal"] else parts.Progress.record),
         ):
-            status = clm.main(job["flags"])
+            status = (dpo if "--beta" in job["flags"] else clm).main(job["flags"])
         assert status == (128 + signal.SIGTERM if job["signal"] else 0), job
         dist.barrier()
