@@ -1,4 +1,4 @@
-"""Peak memory of the two large cases: run on a GPU if there is one, and otherwise counted on fake tensors.
+"""Peak memory of the large cases: counted on fake tensors, and also run on a GPU if there is one that holds them.
 
 python -m benchmarks.memory
 """
@@ -8,62 +8,50 @@ import gc
 from pathlib import Path
 
 import torch
-import transformers
-from accelerate.state import AcceleratorState
-from accelerate.utils import TorchDynamoPlugin
 
-from accel_ext import Accelerator, PrecisionPolicy
-from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
 from accel_ext.step.types import StepStats
 
 from . import results
-from .workloads import Workload
+from .memory_cases import GPT2_2_7B, LLAMA_8B, Case
+from .workloads import SHAPES
 
 GIB = 2**30
 GOAL_GIB = 27  # for the first case
 CASES = {
-    "GPT-2 2.7B, 1 x 1024, fp16, compact, checkpointing": (Workload("gpt2-2.7b", 1, 1024, "fp16", 2), "compact", True),
-    "GPT-2 124M, 60 x 1024, bf16, with accuracy": (Workload("gpt2", 60, 1024, "bf16", 2), "fp32", False),
+    "GPT-2 2.7B, 1 x 1024, fp16, compact, checkpointing": Case(GPT2_2_7B, "fp16", "compact"),
+    "GPT-2 124M, 60 x 1024, bf16, with accuracy": Case(SHAPES["gpt2"], checkpointing=False, rows=60),
+    "GPT-2 2.7B, 1 x 1024, fp16, compact, int8 moments, checkpointing": Case(GPT2_2_7B, "fp16", "compact", "int8"),
+    "Llama 3.1 8B, 1 x 1024, bf16, QLoRA of rank 16, checkpointing": Case(LLAMA_8B, lora=True, in_4bit=True),
 }
 
 
-def train(work: Workload, layout: str, checkpointing: bool) -> StepStats:
-    AcceleratorState._reset_state(reset_partial_state=True)
-    tuning = TorchDynamoPlugin(options={"coordinate_descent_tuning": True})
-    policy = PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
-    on_cpu = work.device == "cpu"
-    accelerator = Accelerator(cpu=on_cpu, mixed_precision=work.precision, precision_policy=policy, dynamo_plugin=tuning)
-    with torch.device(work.device):
-        model = transformers.AutoModelForCausalLM.from_config(work.config(), dtype=torch.float16).train()
-    if checkpointing:
-        enable_activation_checkpointing(model)
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-5))
-    step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, compile=not on_cpu, capture=True)
-    for batch in work.batches():
-        step(batch)
+def train(case: Case, device: str) -> StepStats:
+    step = case.step(device, compile=device != "cpu", capture=True)
+    case.train(step, updates=5)
     return step.stats
 
 
-def peak_on_gpu(work: Workload, layout: str, checkpointing: bool) -> int:
+def peak_on_gpu(case: Case) -> float | str:
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    train(work, layout, checkpointing)
-    return torch.cuda.max_memory_allocated()
+    try:
+        train(case, "cuda")
+    except torch.OutOfMemoryError:
+        return "out of memory"
+    return round(torch.cuda.max_memory_allocated() / GIB, 2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     output, device = parser.parse_args().output, "cuda" if torch.cuda.is_available() else "cpu"
-    for name, (work, layout, checkpointing) in CASES.items():
-        plan = plan_memory(work.config(), batch_size=work.rows, block_size=work.tokens, mixed_precision=work.precision)
-        row = next(row for row in plan.rows if (row.layout, row.checkpointing) == (layout, checkpointing))
-        measured = round(peak_on_gpu(work, layout, checkpointing) / GIB, 2) if device == "cuda" else "not measured"
+    for name, case in CASES.items():
+        row = case.planned()
         values = {
             "peak GiB, counted on fake tensors": round(row.total / GIB, 2),
             "largest tensor GiB, counted": round(row.largest_tensor / GIB, 2),
-            "peak GiB on a GPU": measured,
+            "peak GiB on a GPU": peak_on_gpu(case) if device == "cuda" else "not measured",
         }
         results.record(output, device, "memory", name, values)
         print(name, values)

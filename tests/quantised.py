@@ -1,7 +1,5 @@
 """Tiny models that transformers has quantised with bitsandbytes, as a user loads them."""
 
-import tempfile
-
 import peft
 import torch
 import transformers
@@ -17,12 +15,11 @@ def quantised_lm(family="llama", dtype=torch.float32, device="cpu", seed=0, size
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, which would hide a layer that ignores its own
             torch.nn.init.normal_(parameter, std=0.02)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        config = transformers.BitsAndBytesConfig(**settings)
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, quantization_config=config, device_map={"": device}
-        ).train()
+    quantisation = {"quantization_config": transformers.BitsAndBytesConfig(**settings), "device_map": {"": device}}
+    loaded = type(model).from_pretrained(
+        None, config=model.config, state_dict=model.state_dict(), dtype=dtype, **quantisation
+    )
+    return loaded.train()
 
 
 def with_lora(model, **options):

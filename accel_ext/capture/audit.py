@@ -21,6 +21,7 @@ PASS_IT_IN = "pass the value in the batch as a tensor, or keep it in a device te
 _STAY_ON_DEVICE = "return the tensor in WeightedLoss.metrics and read it after the step; branch with torch.where"
 _MASK_INSTEAD = "keep the shape fixed: multiply by the mask, or use torch.where or ignore_index"
 _MAKE_ON_DEVICE = "make the tensor on the device (torch.full), or once, outside the loss"
+_IN_4_BITS = "load the model with load_in_4bit, or with llm_int8_threshold=0"
 _IN_A_LIBRARY = "none in your own code, as the model's library does this; the step can still be compiled"
 _SILENT_READS = {
     Tensor.tolist: ".tolist()",
@@ -79,6 +80,8 @@ def _host_read(func: Any, args: Any, kwargs: Any) -> tuple[str, str] | None:
         )
     if _compat.is_grouped_product(func) and _loops_on_the_host(args[0]):
         return "the experts' product reads its group sizes from the device", "train in bf16 on an H100 or later"
+    if packet.__name__ == "int8_vectorwise_quant" and (args[1] if len(args) > 1 else kwargs.get("threshold")):
+        return "load_in_8bit reads each input's outliers from the device", _IN_4_BITS
     if torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
         return f"{packet.__name__} reads the size of its result from the device", _MASK_INSTEAD
     return None
@@ -132,7 +135,7 @@ class Audit(_compat.TorchDispatchMode):
 
     def report(self, what: str, fix: str, where: str | None = None) -> None:
         hazard = Hazard(where or location.here(), what, fix)
-        if where is None and location.is_in_a_model_library():
+        if where is None and fix != _IN_4_BITS and location.is_in_a_model_library():
             hazard = Hazard(hazard.where, what, _IN_A_LIBRARY)
         if not self.muted and all(known.where != hazard.where for known in self.hazards):
             self.hazards.append(hazard)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._watch import DictWatch
+from ..precision.four_bit import scales_of
+from ..precision.quantised import is_packed
 
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
@@ -43,6 +45,9 @@ class ModuleState:
         self._members = list(self._current_members())
         candidates = [x for x in (*self._members, *tensors) if isinstance(x, Tensor) and x not in tracked]
         self._tensors = [x for x in candidates if not x.is_sparse]
+        # A graph reads these by address. Moving a model replaces them, even if its weights come back to the same place.
+        states = (getattr(x, "quant_state", None) for x in self._members if is_packed(x))
+        self._scales = [scales_of(state) for state in states if state is not None]
         self._placement = self._current_placement()
         self._classes = list(set(map(type, self.modules)))
         self._forwards = list(map(_forward_of, self._classes))

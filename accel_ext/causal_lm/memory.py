@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,7 +112,8 @@ class MemoryPlan:
             table.append((row.layout, "on" if row.checkpointing else "off", *sizes, "yes" if self.fits(row) else "no"))  # type: ignore[arg-type]
         tokens = f"{self.batch_size} x {self.block_size} tokens"
         title = f"Memory plan in GiB of tensors, for {tokens} in {self.capacity / GIB:.2f} GiB"
-        notes = ["The compact rows assume bf16: that layout needs mixed precision."] * (self.mixed_precision == "no")
+        assumes_bf16 = self.mixed_precision == "no" and any(row.layout == "compact" for row in self.rows)
+        notes = ["The compact rows assume bf16: that layout needs mixed precision."] * assumes_bf16
         return "\n".join([title, format_table(table), *self.notes, *notes])
 
     def _flags(self, row: PlanRow) -> str:
@@ -204,6 +205,8 @@ def plan_memory(
     capacity: int | None = None,
     load_in_4bit: bool = False,
     moments: str = "auto",
+    layouts: Sequence[str] = ("fp32", "compact"),
+    checkpointing: Sequence[bool] = (False, True),
 ) -> MemoryPlan:
     """Plan one uncompiled AdamW step, for each layout of the masters, with and without activation checkpointing.
 
@@ -215,9 +218,13 @@ def plan_memory(
         load_in_4bit: Plan for a base in nf4 with double quantisation, to which `adapt` must add adapters. The config
             of a checkpoint that is already in 4 bits is planned with its own settings, whatever this says.
         moments: `"auto"` or `"int8"`, as in `PrecisionPolicy`.
+        layouts: The layouts of the masters that get rows. Each row of a large model takes several seconds.
+        checkpointing: The settings of activation checkpointing that get rows.
     """
     if moments not in ("auto", "int8"):
         raise ValueError(f"moments must be 'auto' or 'int8', not {moments!r}.")
+    if not (layouts and checkpointing and set(layouts) <= LAYOUTS.keys()):
+        raise ValueError(f"layouts must list some of {list(LAYOUTS)}, and checkpointing some of [False, True].")
     config = copy.deepcopy(config)
     if device != "cpu":
         # A GPU's flash kernel does attention dropout itself. The CPU's would fall back to a tokens x tokens tensor.
@@ -250,9 +257,9 @@ def plan_memory(
     try:
         with torch.random.fork_rng([]):
             rows = [
-                plan(dtype or (torch.bfloat16 if layout == "compact" else None), layout, checkpointing)
-                for layout in LAYOUTS
-                for checkpointing in (False, True)
+                plan(dtype or (torch.bfloat16 if layout == "compact" else None), layout, recomputes)
+                for layout in layouts
+                for recomputes in checkpointing
             ]
     finally:
         planned_device.reset(token)

@@ -50,12 +50,12 @@ def sample_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sample:
     bases = [base for base in quantised.quantised_models(model) if any(map(quantised.is_packed, base.parameters()))]
     frozen = {p for base in bases for p in base.parameters() if not p.requires_grad} - _adapter_weights(model)
     frozen -= {p for optimizer in optimizers for p, state in optimizer.state.items() if state}  # it was trained once
-    layers = {name.removesuffix("weight") for name in packed}
+    layers = tuple(name.removesuffix("weight") for name in packed)
 
     def is_base(name: str, value: Tensor) -> bool:
         if isinstance(value, nn.Parameter):
             return value in frozen or name in packed
-        return name.rpartition("weight.")[0] in layers or f"{name.rpartition('.')[0]}." in layers  # their scales
+        return name.startswith(layers)  # their scales
 
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     return {name: _few_values(value) for name, value in state.items() if is_base(name, value)}
@@ -72,13 +72,9 @@ def read(folder: Path, models: Sequence[nn.Module]) -> list[Sample]:
     return [*samples, *[{}] * len(models)][: len(models)]
 
 
-def _is_scale_of(name: str, sample: Sample) -> bool:
-    return name.rpartition("weight.")[0] + "weight" in sample
-
-
 def _drop(sample: Sample, module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    for name in [name for name in state if name in sample or _is_scale_of(name, sample)]:
-        del state[name]
+    for name in sample:
+        state.pop(name, None)
 
 
 def _excuse(sample: Sample, module: nn.Module, keys: Any) -> None:

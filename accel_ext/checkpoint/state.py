@@ -230,10 +230,10 @@ class Checkpointer:
                 preflight.check_optimizer(folder, saved, optimizer)
         elif not accelerator.is_fsdp2 and not foreign_engine(accelerator):
             samples = bases.read(folder, models)
-            with bases.left_out(models, samples):
-                preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
             if strict:
                 bases.check(folder, models, samples)
+            with bases.left_out(models, samples):
+                preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
             for index, optimizer in enumerate(optimizers):
                 saved = preflight.read(preflight.numbered(folder, "optimizer", index, ".bin"))
                 preflight.check_optimizer(folder, saved, optimizer)

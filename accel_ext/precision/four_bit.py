@@ -76,6 +76,8 @@ def forward(call: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
     """A bridge that takes the place of `Linear4bit.forward`."""
     weight, device = module.weight, x.device.type
     state, in_fp32 = weight.quant_state, module._accel_ext_in_fp32 or module._accel_ext_autocast.disabled
+    if state is None:  # it has not been quantised yet, which the layer itself explains
+        return call(module, x)
     compute = torch.float32 if in_fp32 else module.compute_dtype or x.dtype
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else compute
 

@@ -92,7 +92,7 @@ def refuse_untrainable(model: nn.Module, held: Container[Tensor]) -> None:
         quantiser, name = base.hf_quantizer, type(base).__name__
         method = quantiser.quantization_config.quant_method
         method = getattr(method, "value", method)
-        if trained.isdisjoint(base.parameters()) or quantiser.is_qat_trainable:
+        if not trained or (trained.isdisjoint(base.parameters()) and not has_adapters) or quantiser.is_qat_trainable:
             continue
         if not any(map(is_quantised, base.modules())):  # it was dequantised as it loaded
             continue

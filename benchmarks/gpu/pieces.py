@@ -7,14 +7,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import memory, report, results, speed
-from ..workloads import WORKLOADS, variant
+from ..workloads import SHAPES, WORKLOADS, variant
 from . import profiling, recipe_inputs
 
 SECONDS = 510
@@ -106,14 +106,14 @@ def compare(piece: Piece, name: str) -> None:
 
 def large_model(piece: Piece) -> None:
     """The allocator is capped, so that a large card shows what one of that size would hold."""
-    name, (work, layout, checkpointing) = next(iter(memory.CASES.items()))
+    name, case = next(iter(memory.CASES.items()))
     if piece.device == "cpu":
-        work = WORKLOADS[variant("gpt2", **_TINY | {"precision": work.precision})]
+        case = replace(case, shape=SHAPES["small-llama"] | {"num_hidden_layers": 2}, tokens=32)
     elif piece.gib < memory.GOAL_GIB:
         return piece.note(name, f"not run: it needs a GPU of {memory.GOAL_GIB} GiB")
     else:
         torch.cuda.set_per_process_memory_fraction(memory.GOAL_GIB / piece.gib)
-    stats = memory.train(work, layout, checkpointing)
+    stats = memory.train(case, piece.device)
     piece.require(stats.replays > 0, "no step was replayed")
     peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
     piece.note(name, {f"peak GiB {kind}": round(size / 2**30, 2) for kind, size in peaks.items()})

@@ -1,10 +1,18 @@
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
 import pytest
 import torch
 import transformers
 
-from accel_ext import PrecisionPolicy
+from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
 from accel_ext.causal_lm.memory import LiveBytes
+from tests.quantised import quantised_lm
 from tests.support import accelerator_on, tiny_config, token_batches
 
 GIB = 2**30
@@ -36,3 +44,58 @@ def test_plan_for_2_7b_on_a_40_gb_card():
     assert plan.rows[-1].total < 27 * GIB
     assert "--master_weights compact" in plan.advice() and "fp32" not in plan.advice()
     assert all(word in str(plan) for word in ("weights", "masters", "gradients", "moments", "activations"))
+    small = planned(
+        config, block_size=1024, mixed_precision="fp16", moments="int8", layouts=["compact"], checkpointing=[True]
+    )
+    assert small.total < 21 * GIB and (small.total - small.activations) / (small.weights / 2) < 8.3
+
+
+def lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+
+
+def planned(config, **options):
+    options = {"batch_size": 1, "block_size": 8, "layouts": ["fp32"], "checkpointing": [False]} | options
+    return plan_memory(config, **options).rows[0]
+
+
+@pytest.mark.parametrize("double", [True, False])
+def test_the_weights_of_a_4_bit_model_are_those_that_transformers_loads(double):
+    model = lora(quantised_lm("gpt2", torch.bfloat16, sizes={"n_embd": 128}, bnb_4bit_use_double_quant=double))
+    stored = {value.data_ptr(): value.nbytes for value in model.state_dict().values()}
+    saved = type(model.config).from_dict(model.config.to_dict())  # as a quantised checkpoint has it
+    row = planned(saved, mixed_precision="bf16", adapt=lora)
+    assert row.weights == pytest.approx(sum(stored.values()), rel=0.01)
+    del saved.quantization_config
+    assert (planned(saved, mixed_precision="bf16", adapt=lora, load_in_4bit=True) == row) == double
+
+
+def test_the_plan_counts_a_weight_while_it_is_dequantised():
+    config = tiny_config(intermediate_size=4096, num_hidden_layers=1)
+    assert planned(config, adapt=lora, load_in_4bit=True).largest_tensor == 4096 * 32 * 4
+
+
+def test_what_cannot_be_planned_is_refused_or_noted():
+    config = tiny_config(num_hidden_layers=1)
+    with pytest.raises(PrecisionError, match="Full fine-tuning"):
+        planned(config, load_in_4bit=True)
+    with pytest.raises(ValueError, match="moments"):
+        planned(config, moments="int4")
+    config.quantization_config = {"quant_method": "gptq", "bits": 4}
+    with pytest.raises(ValueError, match="already quantised"):
+        planned(config, adapt=lora, load_in_4bit=True)
+    assert "counted unquantised" in str(plan_memory(config, batch_size=1, block_size=8, layouts=["fp32"]))
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads the resident size on Linux")
+def test_plan_against_the_resident_size_or_the_allocator(device):
+    """In a process of its own, as it changes how malloc works."""
+    sizes = "--width 384 --layers 3 --tokens 32" if device == "cpu" else "--width 2048 --layers 6 --tokens 1024"
+    command = [sys.executable, "-m", "benchmarks.plan_check", "--device", device, *sizes.split()]
+    command += ["--only", "int8|stay in fp32"] if device == "cpu" else []
+    output = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout
+    cases = [json.loads(line) for line in output.splitlines()]
+    assert len(cases) >= 2
+    for case in cases:
+        assert case["planned MiB"] == pytest.approx(case["measured MiB"], rel=0.15), case["case"]

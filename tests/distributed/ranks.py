@@ -19,6 +19,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 
 from accel_ext import Accelerator, CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
+from tests.quantised import quantised_lm, trainable, with_lora
 from tests.support import (
     CAPTURE,
     DTYPES,
@@ -84,6 +85,29 @@ def equals_one_process(mode, precision, layout, moments="auto"):
     if layout == "fp32":
         assert_same(accelerator.get_state_dict(model), reference, tolerance / 10)
     assert_ranks_agree(accelerator.get_state_dict(model))
+
+
+def qlora_equals_one_process_and_resumes(folder):
+    def start():
+        accelerator = accelerator_on(DEVICE, gradient_accumulation_steps=2)
+        model = with_lora(quantised_lm(device=accelerator.device))
+        return accelerator, *accelerator.prepare(model, sgd(model))
+
+    (mine, whole), (accelerator, model, optimizer) = uneven_batches(3), start()
+    reference = with_lora(quantised_lm(device=accelerator.device))
+    plain_loop(own_loss, reference, sgd(reference), whole)
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, **CAPTURE)
+    for batch in mine:
+        step(batch)
+    assert step.stats.replays > 0
+    assert_same(trainable(accelerator.unwrap_model(model)), trainable(reference), 1e-5)
+    accelerator.save_state(folder)
+    stock_loop(accelerator, own_loss, model, optimizer, mine[:2])
+    accelerator, resumed, optimizer = start()
+    accelerator.load_state(folder)
+    stock_loop(accelerator, own_loss, resumed, optimizer, mine[:2])
+    assert_same(trainable(resumed), trainable(model), 0 if DEVICE == "cpu" else 1e-5)
+    assert_ranks_agree(weights(resumed))
 
 
 def ranks_that_differ_neither_hang_nor_drift():
@@ -225,6 +249,12 @@ def fsdp2_refuses_int8_moments():
         accelerator.prepare(model, adamw(model))
 
 
+def fsdp2_refuses_a_quantised_model():
+    accelerator, model = with_fsdp2("bf16"), with_lora(quantised_lm())
+    with pytest.raises(PrecisionError, match="quantised by bitsandbytes, and FSDP2"):
+        accelerator.prepare(model, sgd(model))
+
+
 def fsdp2_stock_loop_skips_together():
     accelerator, model = with_fsdp2("fp16"), tiny_lm()
     model, optimizer = accelerator.prepare(model, adamw(model))
@@ -276,7 +306,10 @@ def checks(suite, folder):
         found += [partial(fsdp2_refuses_int8_moments)]
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
+    if suite == "ddp":
+        named["qlora"] = partial(qlora_equals_one_process_and_resumes, folder / "qlora")
     if suite == "fsdp2":
+        named["refuses a quantised model"] = fsdp2_refuses_a_quantised_model
         named["loads a stock checkpoint"] = partial(fsdp2_loads_a_stock_checkpoint, folder / "stock")
     else:
         with_int8 = partial(make, precision_policy=PrecisionPolicy(moments="int8"))
