@@ -142,7 +142,7 @@ class Step:
         micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
         try:
             if change := self._edits.change():
-                micro_batch.survey(self._edits.python_state, self._edits.other_weights())
+                micro_batch.survey(self._edits.python_state, self._shielded_weights())
             graphs.note_change(change)
             window.open(accelerator.gradient_state.num_steps, (optimizer.store for optimizer in self._loop.optimizers))
             accelerator.gradient_state.sync_gradients = last
@@ -165,6 +165,10 @@ class Step:
             micro_batch.verify()
         self._recent[-1] = batch, (loss := loss.clone())
         return loss, map_tensors(Tensor.clone, metrics)
+
+    def _shielded_weights(self) -> list[Tensor]:
+        """The trainable weights whose `grad` a micro-batch leaves as it was."""
+        return self._edits.other_weights()
 
     def _update(self) -> tuple[Tensor, Tensor]:
         copies = self._micro_batch.copies

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from .._swap import swapped
 from ..capture.runner import Runner
+from ..errors import CaptureError
 from ..optim.reducer import Reducer
 from ..optim.scale import LossScale
 from ..optim.store import Store
 from ..optim.updater import Updater
 from .compiler import Compiler
 from .step import Step
-from .types import StepStats
+from .types import Batch, StepOutput, StepStats
 from .window import Outcome, Window
 
 
@@ -81,6 +82,20 @@ class SummedStep(Step):
     _window: SummedWindow
     _window_class = SummedWindow
     _factor = 1.0
+
+    def _shielded_weights(self) -> list[Tensor]:
+        """As in a plain loop, weights that something else updates get their gradients. Only a graph cannot do that."""
+        return super()._shielded_weights() if self._modes[1].on else []
+
+    def accumulate(self, batch: Batch, *, last: bool = False) -> StepOutput:
+        """As for `Step`, and the loop decides how many micro-batches a window has."""
+        output = super().accumulate(batch, last=last)
+        if self._modes[1].required and self._loop.dropped:
+            raise CaptureError(
+                "The loss gives gradients to weights that the optimizer does not hold, and a captured step would lose "
+                "them. Freeze those weights, or leave out capture=True."
+            )
+        return output
 
     def set_weighting(self, factor: float, accumulation: int) -> None:
         """Multiply the next gradients by `factor`. `accumulation` is the usual number of micro-batches in a window."""
