@@ -57,7 +57,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
-def _expert_weights(model: nn.Module) -> list[str]:
+def expert_weights(model: nn.Module) -> list[str]:
     """Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers."""
     return [name for name, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in name]
 
@@ -68,7 +68,7 @@ def frozen_experts(model: nn.Module) -> list[str]:
     adapted = {module.get_param() for module in modules if hasattr(module, "parameter_name")}
     return [
         name.replace(".base_layer", "")
-        for name in _expert_weights(model)
+        for name in expert_weights(model)
         if model.get_parameter(name) not in adapted and not re.search("modules_to_save|original_module", name)
     ]
 
@@ -85,7 +85,7 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
         name: weights
         for name in named
         if not any(f".{layer}".endswith(f".{name}") for layer in linear)
-        and (weights := [weight for weight in _expert_weights(model) if _matches(weight, name)])
+        and (weights := [weight for weight in expert_weights(model) if _matches(weight, name)])
     }
     targets = [name for name in named if name not in experts]
     # Some routers, such as Llama 4's, are linear layers that return several tensors, which an adapter cannot wrap.
@@ -115,8 +115,6 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
 
 
 def _with_lora(model: Any, options: Options, vocabulary: Vocabulary, unused: list[str], released: bool) -> Any:
-    import peft
-
     from . import new_rows
 
     config = _lora_config(model, options, unused, released)
@@ -124,7 +122,7 @@ def _with_lora(model: Any, options: Options, vocabulary: Vocabulary, unused: lis
     if vocabulary.trained:
         config = new_rows.add_to_lora(config, model, vocabulary.trained, is_new=True)
     try:
-        return peft.get_peft_model(model, config)
+        return new_rows.with_lora(model, config)
     except (ValueError, TypeError) as error:
         raise RecipeError(f"cannot add LoRA ({brief(error):.300}); check --lora_target_modules") from error
 

@@ -10,12 +10,12 @@ from transformers import GenerationConfig
 
 from ..data import Splits
 from ..data.specials import special_tokens
-from .adapting import frozen_experts
+from .adapting import expert_weights, frozen_experts
 from .models import load_config
 from .multimodal import lacks_processor, whole_class
 from .options import Options
 from .provenance import check_base
-from .quantised import WIDENED, method_of
+from .quantised import WIDENED, bits_of, method_of
 from .stopping import as_list, trained_stops
 from .vocabulary import ROWS
 
@@ -98,6 +98,8 @@ def cautions(options: Options, data: Splits, model: Any, tokenizer: Any) -> Iter
         yield doubt
     if (method := method_of(config)) in WIDENED:
         yield f"the checkpoint is quantised with {method}, which has no backward pass, so it is dequantised as it loads"
+    if bits_of(options, config) and (experts := expert_weights(model)):
+        yield f"bitsandbytes does not quantise fused experts, so {len(experts)} such weights keep their full size"
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)
     yield from _unused_tokens(options, data, tokenizer)
     if options.uses_lora and not options.merge_lora:

@@ -94,7 +94,7 @@ def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabu
     config.inference_mode, config.base_model_name_or_path = False, None
     config.revision = adapter_files.revision_of(options, options.model_name_or_path)
     try:
-        adapted = peft.get_peft_model(model, config)
+        adapted = new_rows.with_lora(model, config)
     except (ValueError, IndexError) as error:
         raise _misfit(options, f"{brief(error):.200}") from error
     for weight in adapted.parameters():

@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationConfig
 
 from .. import Accelerator, DivergenceError, _compat
+from ..precision.policy import HALF_DTYPES
 from ..precision.quantised import is_quantised
 from . import multimodal, quantised
 from .adapting import adapt
@@ -73,6 +74,8 @@ def _with_weights(weights: Weights, options: Options, config: Any, tokenizer: An
     if kind is not None:
         moves, wrapper = multimodal.names_in_whole(text, model), "base_model.model." * options.uses_lora
         weights = {multimodal.moved(name, moves, wrapper) or name: weight for name, weight in weights.items()}
+    if options.adapter:  # Its frozen parts were rounded for training, and its own files have them whole.
+        weights = {name: weight for name, weight in weights.items() if weight.dtype not in HALF_DTYPES}
     if options.uses_lora:
         # --freeze may be written for other names, and only the weights that trained are given.
         unfrozen = {"freeze": (), "resume_from_checkpoint": None} if kind else {"freeze": ()}

@@ -22,6 +22,7 @@ from .export import DTYPES, is_adapter_only, loaded_dtype, merged, saved_dtype, 
 from .loading import loading
 from .models import build_model, vocabulary_of
 from .options import Options
+from .quantised import bits_of
 
 
 def rehearse(options: Options, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, stops: list[int]) -> None:
@@ -52,18 +53,33 @@ def rehearse(options: Options, config: PreTrainedConfig, tokenizer: PreTrainedTo
             ) from error
 
 
-def shortages(options: Options, config: PreTrainedConfig, skeleton: PreTrainedModel, folder: Path) -> Iterator[str]:
+def _checkpoints_kept(options: Options, updates: int) -> int:
+    """How many new ones are on disk when the run ends, at the least."""
+    every = options.checkpointing_steps
+    if not every or options.resume_from_checkpoint or options.overwrite_output_dir or options.early_stopping_patience:
+        return 0  # The room that they need may be taken by earlier ones already, or the run may end before them.
+    saved = updates // every if isinstance(every, int) else 0 if options.max_train_steps else options.num_train_epochs
+    return min(saved, options.save_total_limit or saved)
+
+
+def shortages(
+    options: Options, config: PreTrainedConfig, skeleton: PreTrainedModel, folder: Path, updates: int
+) -> Iterator[str]:
     """The disk and the main memory that the export needs at the least, where this machine has less."""
     trained = sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
     base = sum(weight.numel() for name, weight in skeleton.named_parameters() if ".lora_" not in name)
     dtype, only_adapter = DTYPES[saved_dtype(options, config)], is_adapter_only(options)
     needed = (trained if only_adapter else base) * dtype.itemsize + 4 * trained * options.uses_lora
+    # A checkpoint has fp32 masters and two moments of 16 bits or more, and any frozen weights that are not quantised.
+    frozen = 0 if bits_of(options, config) else sum(weight.numel() for weight in skeleton.parameters()) - trained
+    needed += (checkpoints := _checkpoints_kept(options, updates)) * (8 * trained + 2 * frozen)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    fixes = ["--save_dtype bf16"] * (dtype == torch.float32) + ["no --merge_lora"] * options.merge_lora
+    fixes = ["another --output_dir"] + ["--save_dtype bf16"] * (dtype == torch.float32)
+    fixes += ["a lower --save_total_limit"] * (checkpoints > 1)
     if needed > (free := shutil.disk_usage(existing).free):
         yield (
-            f"the export needs {needed / GIB:.3g} GiB of disk, and {existing} has {free / GIB:.3g} GiB free; "
-            f"make room, or pass {' or '.join(['another --output_dir', *fixes])}"
+            f"the export{f', after {checkpoints} checkpoint(s),' * bool(checkpoints)} needs {needed / GIB:.3g} GiB of "
+            f"disk, and {existing} has {free / GIB:.3g} GiB free; make room, or pass {' or '.join(fixes)}"
         )
     # A base that is only loaded, in its own dtype, stays in its files. One that is widened or merged into does not.
     loaded = loaded_dtype(options, config)
@@ -73,11 +89,11 @@ def shortages(options: Options, config: PreTrainedConfig, skeleton: PreTrainedMo
         yield f"the export needs {needed / GIB:.3g} GiB of main memory, and this machine has {total / GIB:.3g}; {fix}"
 
 
-def refuse_shortages(options: Options, config: PreTrainedConfig, skeleton: PreTrainedModel, folder: Path) -> None:
-    """Only the main process exports, so only its machine counts. Every process calls this."""
+def refuse(found: Iterator[str]) -> None:
+    """Raise the first of `shortages`. Every process calls this, but only the machine of the one that exports counts."""
 
     def check() -> None:
-        if PartialState().is_main_process and (shortage := next(shortages(options, config, skeleton, folder), None)):
+        if PartialState().is_main_process and (shortage := next(found, None)):
             raise RecipeError(shortage)
 
     all_or_none(check, (RecipeError,), RecipeError)

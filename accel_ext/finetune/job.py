@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Job:
         self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, on_host=True, kind=self.kind)
         export_checks.rehearse(options, self.config, self.tokenizer, trained_stops(options, self.data, self.tokenizer))
         if not options.dry_run:  # which may be made for another machine
-            export_checks.refuse_shortages(options, self.config, self.skeleton, self.output.folder)
+            export_checks.refuse(self._shortages())
         self.notes: list[str] = []
 
     @property
@@ -68,6 +69,9 @@ class Job:
     def _example(self) -> str:
         return summary.describe_example(self.data, self.tokenizer, self.options.seed)
 
+    def _shortages(self) -> Iterator[str]:
+        return export_checks.shortages(self.options, self.config, self.skeleton, self.output.folder, self.updates)
+
     def _notes_on(self, model: nn.Module) -> list[str]:
         return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]
 
@@ -80,7 +84,7 @@ class Job:
                 self.data.lay_out(pack=False)
             RunState(self.settings()).load_state_dict(saved)  # refuses or tells, as a run would
         say(summary.describe_data(self.data, self.loader, self.updates), *self._notes_on(self.skeleton), sep="\n")
-        for shortage in export_checks.shortages(self.options, self.config, self.skeleton, self.output.folder):
+        for shortage in self._shortages():
             say(summary.labelled("note", shortage))
         say(self._example())
         fitting = Fitting(self.options, self.config, accelerator.mixed_precision, accelerator.device)

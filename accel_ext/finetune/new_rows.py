@@ -73,8 +73,13 @@ def add_to_lora(
             fix = "leave it out of --lora_target_modules" if is_new else "merge the adapter first"
             raise RecipeError(f"peft cannot train new tokens in {name}, which has a LoRA adapter; {fix}")
     if tied and len(frozen) == 1:
-        fix = "name both in --lora_modules_to_save, or neither" if is_new else "merge the adapter first"
-        raise RecipeError(f"new tokens need {embeddings} and {head} to stay tied, but only one trains in full; {fix}")
+        if not is_new:
+            raise RecipeError(
+                f"peft cannot train new tokens in {frozen[0]}, which is tied to a layer that this adapter trains in "
+                "full; merge the adapter first"
+            )
+        # The two are one matrix, which the user has asked to train in full.
+        config, frozen = dataclasses.replace(config, modules_to_save=[*config.modules_to_save, *frozen]), []
     had = config.trainable_token_indices or {}
     had = dict(had) if isinstance(had, dict) else {embeddings: had}
     for name in frozen:
@@ -83,6 +88,15 @@ def add_to_lora(
             had[key or name] = list(dict.fromkeys([*had.get(key, ()), *tokens]))
     keep_tied = config.ensure_weight_tying or (tied and is_new and not frozen)
     return dataclasses.replace(config, trainable_token_indices=had or None, ensure_weight_tying=keep_tied)
+
+
+def with_lora(model: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
+    """peft strikes a tied head off `modules_to_save`, but for GPT-2 it needs it there to tie the two when it loads."""
+    saved = list(config.modules_to_save or ())
+    adapted = peft.get_peft_model(model, config)
+    if config.ensure_weight_tying and saved:
+        adapted.active_peft_config.modules_to_save = saved
+    return adapted
 
 
 def add_to_frozen(model: PreTrainedModel, tokens: Sequence[int]) -> None:

@@ -30,7 +30,8 @@ def _samples(folder: Path | None) -> dict[str, torch.Tensor]:
     try:
         for path in folder.glob("model*.safetensors") if folder else ():
             with safe_open(path, "pt") as file, torch.device("cpu"):
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                names = set(file.keys())
+                for name in (name for name in names if f"{name}.absmax" not in names):
                     weight = file.get_slice(name)
                     if weight.get_dtype() in ("F32", "F16", "BF16") and name.endswith(("weight", "bias", "proj")):
                         samples[name] = (weight[0] if len(weight.get_shape()) > 1 else weight[:]).flatten()[:_SAMPLED]

@@ -27,6 +27,7 @@ def test_too_little_disk_or_memory_is_an_error_and_in_a_dry_run_a_note(recipe, m
         small.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=100_000))
         assert "the export needs" in refused(recipe(fails=True)) and "--save_dtype bf16" in recipe(fails=True).error
         assert "of disk" in recipe(dry_run="true", lora_rank=2, merge_lora="true").out
+        assert "after 4 checkpoint(s)" in refused(recipe(fails=True, lora_rank=2, checkpointing_steps=1))
         recipe("adapter", lora_rank=2, max_train_steps=1)
     for name, total in (("virtual_memory", 100_000), ("swap_memory", 0)):
         monkeypatch.setattr(psutil, name, lambda total=total: types.SimpleNamespace(total=total))

@@ -13,7 +13,6 @@ from tests.support import tiny_lm
 
 TOKENS, REPLY, OLD = ["<think>", "</think>"], "<think>a</think>!", 384
 LORA = {"lora_rank": 8}
-BOTH = ["embed_tokens", "lm_head"]
 
 
 @pytest.fixture
@@ -54,7 +53,8 @@ def answer(folder, model):
         ({"spare": 8}, LORA | {"capture": "on"}),
         ({"tie_word_embeddings": True}, LORA),
         ({"tie_word_embeddings": True}, LORA | {"merge_lora": "true"}),
-        ({"tie_word_embeddings": True}, LORA | {"merge_lora": "true", "lora_modules_to_save": BOTH}),
+        ({"tie_word_embeddings": True}, LORA | {"merge_lora": "true", "lora_modules_to_save": "lm_head"}),
+        ({"model_type": "gpt2"}, LORA | {"lora_modules_to_save": "lm_head"}),
         ({"model_type": "phi"}, LORA),  # Its head has a bias.
         ({"tie_word_embeddings": True}, {"freeze": "embed_tokens"}),
         ({"model_type": "phi"}, {"freeze": "lm_head.weight"}),
@@ -70,10 +70,12 @@ def test_the_export_writes_the_new_tokens(shape, options, thinking, tmp_path):
     tokens, text = answer(done.folder, model)
     assert (tokens[0], tokens[-1], text) == ("<think>", "<|end|>", REPLY) and "</think>" in tokens
     assert "spelled out" not in done.out and "seem never" not in done.out
-    assert ("resize_token_embeddings(386)" in done.out) == (options == LORA)
+    assert ("resize_token_embeddings(386)" in done.out) == (
+        len(model.lm_head.weight) == 386 and hasattr(model, "peft_config")
+    )
 
     model = model.merge_and_unload() if isinstance(model, peft.PeftModel) else model
-    assert (model.get_input_embeddings().weight is model.lm_head.weight) == ("tie_word_embeddings" in shape)
+    assert (model.get_input_embeddings().weight is model.lm_head.weight) == before.config.tie_word_embeddings
     assert len(model.lm_head.weight) == OLD + shape.get("spare", 2)
     kept = torch.equal(model.lm_head.weight[:OLD], before.lm_head.weight[:OLD])
     assert kept == (bool(options) and "lora_modules_to_save" not in options)
@@ -149,7 +151,6 @@ def test_naming_a_token_that_the_model_has_trains_its_row(thinking, llama):
         ({"add_tokens": " "}, "expected a token"),
         ({"add_tokens": "café"}, "would decode that token as"),
         ({"lora_target_modules": "lm_head"}, "leave it out of --lora_target_modules"),
-        ({"lora_modules_to_save": "lm_head"}, "name both in --lora_modules_to_save, or neither"),
     ],
 )
 def test_what_cannot_work_is_refused(options, words, thinking, gpt2):
