@@ -56,11 +56,12 @@ def write_inputs(folder: Path, shape: str, layers: int | None, count: int) -> No
         return "".join(f" w{index}" for index in random.integers(1, WORDS, length))
 
     lines = []
-    for (prompt, chosen), (_, rejected) in random.choice(tasks, (count + 1, 2)):
+    for (prompt, chosen), (_, rejected) in random.choice(tasks, (count, 2)):
         pair = {"prompt": words(prompt), "chosen": words(chosen - 1), "rejected": words(rejected - 1)}  # and EOS
         lines.append(json.dumps(pair) + "\n")
-    (folder / "train.jsonl").write_text("".join(lines[:-1]))
-    (folder / "held_out.jsonl").write_text(lines[-1])  # The recipe always evaluates, and that is on its clock.
+    (folder / "train.jsonl").write_text("".join(lines))
+    # The recipe always evaluates, which is no part of an epoch. So it is given the least that it can take.
+    (folder / "held_out.jsonl").write_text(json.dumps({"prompt": "w1", "chosen": " w2", "rejected": " w3"}))
 
 
 def recipe(inputs: Path, output: Path, tick: Tick, **options: Any) -> list[float]:
@@ -124,8 +125,8 @@ BASELINE = "DPOTrainer, defaults"
 
 def measure(contender: str, inputs: Path, output: Path) -> dict[str, Any]:
     family = transformers.AutoConfig.from_pretrained(inputs).model_type
-    own = ("trl.trainer.dpo_trainer",) if contender.startswith("DPOTrainer") else ("accel_ext.causal_lm.memory",)
-    for module in (f"transformers.models.{family}.modeling_{family}", *own):  # Imports are not timed.
+    modules = [f"transformers.models.{family}.modeling_{family}", "transformers.optimization"]
+    for module in modules + ["trl.trainer.dpo_trainer"] * contender.startswith("DPOTrainer"):  # Imports are not timed.
         importlib.import_module(module)
     measured: dict[str, Any] = {}
 
