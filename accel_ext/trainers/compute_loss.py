@@ -53,6 +53,7 @@ class ComputeLoss:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._parts = self._current_parts()
         has_ddp = any(isinstance(module, DistributedDataParallel) for module in trainer.model_wrapped.modules())
         self.is_the_librarys = (
             not overrides.first_overridden(trainer, ("compute_loss", "compute_loss_context_manager"))
@@ -60,15 +61,18 @@ class ComputeLoss:
         )
         wrapper = _InPlaceOfDDP(trainer.model) if has_ddp and not self.is_the_librarys else None
         promises = Promises(
-            reads_no_python_state=self.is_the_librarys and hasattr(trainer.model, "save_pretrained"),
+            reads_no_python_state=self.is_the_librarys and overrides.has_the_librarys_forward(trainer.model),
             compiles_itself=has_repeated_blocks(trainer.model),  # its blocks are compiled, and `compute_loss` is not
         )
         # A partial, so that the step can find and watch what `compute_loss` reads.
         function = functools.partial(_run, trainer.compute_loss, trainer.compute_loss_context_manager, wrapper)
         self.function = promising(promises)(function)
 
+    def _current_parts(self) -> tuple[object, ...]:
+        return self._trainer.compute_loss, self._trainer.compute_loss_context_manager, self._trainer.compute_loss_func
+
     def why_not_for(self, inputs: Any, count: Count) -> str | None:
-        return None
+        return None if self._current_parts() == self._parts else "the loss was replaced"
 
     def batch(self, inputs: Any, count: Count) -> dict[str, Any]:
         return {"inputs": inputs, "count": count, "device": self._trainer.args.device.type}

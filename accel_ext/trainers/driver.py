@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import CaptureError
 from ..optim.store import why_not_fused
 from ..step.summed import SummedStep
-from . import obstacles, overrides
+from . import dtypes, obstacles, overrides
 from .compute_loss import ComputeLoss, Count
 from .next_token import NextTokenLoss, is_causal_lm, why_not_next_token
 
@@ -26,23 +26,32 @@ class Driver:
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True, False or None, not {value!r}.")
         self._trainer, self._compile, self._capture = trainer, compile, capture
+        self._weights: list[Tensor] = []
+        self._trainable: list[bool] = []
         self.step: SummedStep | None = None
 
     def start(self) -> None:
         """Once the trainer has prepared its model and optimizer."""
         trainer, self.step = self._trainer, None
+        self._optimizer, self._weights = trainer.optimizer, list(trainer.model.parameters())
+        self._trainable = list(map(_requires_grad, self._weights))
         if reason := obstacles.why_no_step(trainer):
             return self.fall_back(reason)
-        self._weights = list(trainer.model.parameters())
-        self._trainable = list(map(_requires_grad, self._weights))
         if reason := why_not_next_token(trainer):
             self._use_compute_loss(reason)
         else:
             self._use(NextTokenLoss(trainer))
         if reason := why_not_fused(trainer.optimizer.optimizer):
-            self._tell(f"The optimizer runs its own update, which is not compiled or captured, because {reason}.")
+            self.tell(f"The optimizer runs its own update, which is not compiled or captured, because {reason}.")
 
-    def _tell(self, line: str) -> None:
+    def finish(self) -> None:
+        """However the run ended. Another may follow, even if this one stopped in the middle of a window."""
+        if self.step is not None:
+            self.step.let_go()
+            self._optimizer.instead_of_next_step = None
+
+    def tell(self, line: str) -> None:
+        """Warn once, and not on every process."""
         if self._trainer.accelerator.is_main_process:
             warnings.warn(f"accel_ext: {line}", stacklevel=2)
 
@@ -53,12 +62,12 @@ class Driver:
         if self.step is not None:
             self.step.let_go()
         self.step = None
-        self._tell(f"Training runs in transformers' own loop, with no step, because {reason}.")
+        self.tell(f"Training runs in transformers' own loop, with no step, because {reason}.")
 
     def _use_compute_loss(self, reason: str) -> None:
         self._use(ComputeLoss(self._trainer))
         if is_causal_lm(self._trainer.model):  # any other model loses nothing by it
-            self._tell(f"The step runs compute_loss as it is, and does not unpad the batches, because {reason}.")
+            self.tell(f"The step runs compute_loss as it is, and does not unpad the batches, because {reason}.")
 
     def _use(self, loss: NextTokenLoss | ComputeLoss) -> None:
         trainer, capture = self._trainer, self._capture
@@ -89,17 +98,26 @@ class Driver:
         """Whether a batch is best left on the host."""
         return self.step is not None and self._loss.moves_batches
 
-    def follow(self, inputs: Any, count: Count) -> None:
-        """Before each micro-batch: take another way if this batch, or something that a callback did, calls for it."""
-        if self.step is None:
+    def follow_the_weights(self) -> None:
+        """Before each micro-batch. A callback may have unfrozen weights, or replaced the optimizer."""
+        trainer = self._trainer
+        if self.step is not None and trainer.optimizer is not self._optimizer:
+            self.fall_back("the optimizer was replaced during the run")
+        if (trainable := list(map(_requires_grad, self._weights))) == self._trainable:
             return
-        if not self.step.in_window and (trainable := list(map(_requires_grad, self._weights))) != self._trainable:
-            self._trainable = trainable
-            if reason := obstacles.in_the_optimizer(self._trainer):
-                return self.fall_back(reason)
+        self._trainable = trainable
+        dtypes.give_masters_to_thawed(trainer)
+        if self.step is not None and (reason := obstacles.in_the_optimizer(trainer)):
+            self.fall_back(reason)
+
+    def follow_the_loss(self, inputs: Any, count: Count) -> None:
+        """Before each micro-batch: take another way if this batch, or something that a callback did, calls for it."""
         if reason := self._loss.why_not_for(inputs, count):
             self._loss.report()
-            self._use_compute_loss(reason)
+            if isinstance(self._loss, ComputeLoss):
+                self._use(ComputeLoss(self._trainer))
+            else:
+                self._use_compute_loss(reason)
 
     def accumulate(self, inputs: Any, count: Count) -> Tensor:
         """Add a micro-batch's gradients, and return the loss as `Trainer.training_step` does."""
@@ -111,9 +129,11 @@ class Driver:
 
     def owns_the_gradients(self) -> bool:
         """When a window closes."""
-        if self.step is not None and not self.step.in_window:
+        if self.step is None or self.step.in_window:
+            return self.step is not None
+        if any(p.grad is not None for p in self._weights):  # or it has only passed over this window's batches
             self.fall_back("training_step is overridden, and does not call the one that it overrides")
-        return self.step is not None
+        return False
 
     def clip(self) -> Tensor:
         """Returns the gradients' norm, and has the trainer's next `optimizer.step()` make the update.

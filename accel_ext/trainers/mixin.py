@@ -14,7 +14,7 @@ from ..accelerator import Accelerator
 from ..precision.policy import PrecisionPolicy
 from ..step.arguments import foreign_engine
 from ..step.step import Step
-from . import overrides, saving
+from . import dtypes, overrides, saving
 from .compute_loss import Count
 from .driver import Driver
 
@@ -77,6 +77,8 @@ class StepMixin(_Base):
         Accelerator.adopt(self.accelerator, self._accel_ext_policy)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if line := dtypes.caution(self):
+            self._accel_ext_driver.tell(line)
         model, loader = super()._prepare_for_training(*args, **kwargs)
         self._accel_ext_driver.start()
         if self._leaves_batches_on_the_host() and isinstance(loader, DataLoaderShard):
@@ -93,11 +95,11 @@ class StepMixin(_Base):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         driver = self._accel_ext_driver
         driver.step = None  # an earlier run's, whose buffers would take room
-        try:
-            return super()._inner_training_loop(*args, **kwargs)
-        finally:
-            if driver.step is not None:
-                driver.step.free_graphs()
+        with dtypes.frozen_weights_widened_afterwards(self.model if self._accel_ext_policy is None else None):
+            try:
+                return super()._inner_training_loop(*args, **kwargs)
+            finally:
+                driver.finish()
 
     # Training
 
@@ -118,14 +120,13 @@ class StepMixin(_Base):
 
     def _accumulate(self, model: nn.Module, inputs: Any, count: Count) -> Tensor:
         driver = self._accel_ext_driver
+        driver.follow_the_weights()
         if driver.step is None:
             return super().training_step(model, inputs, count)
         model.train()
         self.optimizer.train()
         prepared = inputs if self._leaves_batches_on_the_host() else self._prepare_inputs(inputs)
-        driver.follow(prepared, count)
-        if driver.step is None:
-            return super().training_step(model, inputs, count)
+        driver.follow_the_loss(prepared, count)
         if prepared is inputs and not driver.moves_batches:
             prepared = self._prepare_inputs(inputs)
         loss = driver.accumulate(prepared, count)
@@ -146,7 +147,10 @@ class StepMixin(_Base):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """As stock. On a GPU it runs in the memory that the step's graphs keep."""
         evaluate, step = functools.partial(super().evaluation_loop, *args, **kwargs), self._accel_ext_driver.step
-        return evaluate() if step is None or not self.is_in_train else step.run_aside(evaluate, may_repeat=False)
+        if self.is_in_train:
+            return evaluate() if step is None else step.run_aside(evaluate, may_repeat=False)
+        with swapped(dtypes.as_loaded(self.accelerator) if self._accel_ext_policy is None else []):
+            return evaluate()
 
     # Files
 

@@ -1,6 +1,7 @@
 """The loss of `Trainer` and `SFTTrainer` for a causal language model, without the padding and without the logits."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,7 +48,11 @@ def why_not_next_token(trainer: Any) -> str | None:
             return "the data has images"
     if not is_causal_lm(trainer.model):
         return "the model's loss is not transformers' loss for causal language models"
+    if not overrides.has_the_librarys_forward(trainer.model):
+        return "the model's class has a forward of its own"
     model = inspect_model(trainer.model)
+    if model.inner is None:
+        return "the model has a learnt prompt, or no output embeddings"
     if any(map(_compat.has_forward_hooks, (model.root, model.inner, model.inner.get_output_embeddings()))):
         return "a forward hook may read the logits"
     return model.able.why_not_chunked or None
@@ -55,7 +60,7 @@ def why_not_next_token(trainer: Any) -> str | None:
 
 def is_causal_lm(model: Any) -> bool:
     """By its class and config alone. Other models are not run on made-up tokens to find out."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = overrides.base_model(model)
     if not getattr(inner, "can_generate", bool)() or inner.config.is_encoder_decoder:
         return False
     return inner.loss_function is ForCausalLMLoss
@@ -89,6 +94,8 @@ class NextTokenLoss:
 
     def why_not_for(self, inputs: Any, count: Count) -> str | None:
         """Why this batch could get another loss from the trainer's own `compute_loss`."""
+        if reason := why_not_next_token(self._trainer):  # a callback may have changed the trainer
+            return reason
         if not isinstance(inputs, Mapping) or not all(name in inputs for name in ("input_ids", "labels")):
             return "the batches have no input_ids or no labels"
         positions, mask, ids = inputs.get("position_ids"), inputs.get("attention_mask"), inputs["input_ids"]
@@ -97,10 +104,14 @@ class NextTokenLoss:
         if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - _OFFSETS):
             return "the batches do not have one value for each token"
         able, is_packed = self._model.able, positions is not None and mask is None
-        if is_packed and not (able.separates_documents and ids.shape[1] <= able.longest_packed_row):
+        # TRL's `compute_loss` talks to the other processes, so what one batch happens to hold must not decide the way.
+        in_unison = self._is_trls and self._trainer.accelerator.num_processes > 1
+        longest = math.inf if in_unison else ids.shape[1]
+        if is_packed and not (able.separates_documents and longest <= able.longest_packed_row):
             return "the model needs more than position_ids to keep packed examples apart"
-        if positions is not None and mask is not None and ((positions == 0) & mask.bool()).sum(dim=1).max() > 1:
-            return "the batches are packed, and have an attention_mask too"
+        has_both = positions is not None and mask is not None
+        if has_both and (in_unison or ((positions == 0) & mask.bool()).sum(dim=1).max() > 1):
+            return "the batches may be packed, and have an attention_mask too"
         if not self._has_been_compared and not self._agrees(is_packed, count):
             return "on a few made-up tokens, its result is not the plain cross-entropy"
         self._has_been_compared = True
@@ -161,7 +172,8 @@ class NextTokenLoss:
         tallies = torch.stack(self._tallies)
         tokens = torch.stack([count.to(tallies) for count in self._tokens])
         self._tallies, self._tokens = [], []
-        totals = self._trainer.accelerator.reduce(torch.column_stack([tallies, tokens]), "sum")
+        # One row for each process, as in TRL, so that an epoch's last window leaves out the same ones.
+        totals = self._trainer.accelerator.gather_for_metrics(torch.column_stack([tallies, tokens])[None]).sum(dim=0)
         for labels, correct, entropy, seen in totals.tolist():
             means = {"entropy": entropy / max(labels, 1), "mean_token_accuracy": correct / max(labels, 1)}
             _compat.record_trl_metrics(self._trainer, round(seen), **means)

@@ -6,6 +6,7 @@ from accelerate import DistributedType
 from torch.optim import LBFGS
 
 from .. import _compat
+from ..optim.prepared import PreparedOptimizer
 from ..precision.manager import parameters_of
 from ..step.arguments import unsupported_engine
 from . import overrides
@@ -47,8 +48,10 @@ def _in_the_class(trainer: Any) -> str | None:
 def in_the_optimizer(trainer: Any) -> str | None:
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     name, trainable = type(optimizer).__name__, {p for p in trainer.model.parameters() if p.requires_grad}
-    if isinstance(optimizer, LBFGS) or not hasattr(trainer.optimizer, "store"):
+    if isinstance(optimizer, LBFGS) or hasattr(optimizer, "fused_backward"):
         return f"{name} runs backward itself"
+    if not isinstance(trainer.optimizer, PreparedOptimizer) or trainer.optimizer.loop is None:
+        return f"{name} was not prepared by the trainer's own accelerator"
     if any(map(_compat.has_hooks_after_accumulation, trainable)):
         return "hooks act on the gradients during backward, as a layer-wise optimizer's do"
     # The trainer clips and clears the model's gradients, and a step those of the optimizer.

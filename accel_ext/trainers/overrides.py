@@ -1,9 +1,11 @@
-"""Finding out which of a trainer's methods are still those of the library."""
+"""Finding out which methods of a trainer and its model are still those of the library."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import transformers
+
+from .. import _compat
 
 TRANSFORMERS, TRL_SFT = "transformers.trainer", "trl.trainer.sft_trainer"
 _OURS = "accel_ext.trainers.mixin"
@@ -44,6 +46,18 @@ def would_lose_training_step(trainer: Any) -> bool:
         or (_home(version).startswith("trl.") and _PASSES_THROUGH.issuperset(version.__code__.co_names))
         for version in below
     )
+
+
+def base_model(model: Any) -> Any:
+    """The model inside the wrappers of `torch.compile` and peft."""
+    model = _compat.without_compile_wrapper(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_the_librarys_forward(model: Any) -> bool:
+    """Any other `forward` may add terms that a probe would miss, such as ones that apply only in training."""
+    owner = next(owner for owner in type(base_model(model)).__mro__ if "forward" in vars(owner))
+    return owner.__module__.startswith("transformers.")
 
 
 def has_gradient_callbacks(trainer: Any) -> bool:

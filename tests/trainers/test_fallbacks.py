@@ -1,6 +1,7 @@
 import importlib
 import sys
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,14 +69,29 @@ def test_the_rest_of_a_loss_is_not_under_autocast(tmp_path):
     assert set(dtypes) == {torch.float32}
 
 
-class IgnoresTheCount(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
-        return super().forward(input_ids, attention_mask, labels=labels, use_cache=False)
-
-
 def ignoring_the_count():
+    def forward(input_ids, attention_mask=None, labels=None, **kwargs):
+        return type(model).forward(model, input_ids, attention_mask, labels=labels, use_cache=False)
+
+    model = llama()
+    model.forward = forward
+    return model
+
+
+class PenalisedInTraining(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        output = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+        output.loss += output.logits.square().mean() if self.training else 0
+        return output
+
+
+def penalised():
     torch.manual_seed(0)
-    return IgnoresTheCount(tiny_config())
+    return PenalisedInTraining(tiny_config())
+
+
+def with_a_prompt():
+    return peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
 
 def with_a_hook():
@@ -98,6 +114,8 @@ AS_IT_IS = {
     "compute_loss_func": {"compute_loss_func": summed_loss},
     "label smoothing": {"args": {"label_smoothing_factor": 0.1}},
     "made-up tokens": {"model": ignoring_the_count},
+    "forward of its own": {"model": penalised},
+    "learnt prompt": {"model": with_a_prompt},
     "forward hook": {"model": with_a_hook},
     "shift_labels": {"data_collator": shifted_now_and_then, "args": IN_ORDER},  # first in the middle of a window
     "more than position_ids": {
@@ -109,7 +127,8 @@ AS_IT_IS = {
 
 @pytest.mark.parametrize("reason", AS_IT_IS)
 def test_compute_loss_runs_as_it_is(tmp_path, reason):
-    ours, _, (told,) = compare(tmp_path, **AS_IT_IS[reason])
+    case = AS_IT_IS[reason]
+    ours, _, (told,) = compare(tmp_path, **case | {"args": {"max_steps": 2} | case.get("args", {})})
     assert ours.step is not None and reason in told and "\n" not in told
 
 
