@@ -66,6 +66,10 @@ def is_causal_lm(model: Any) -> bool:
     return inner.loss_function is ForCausalLMLoss
 
 
+def _has_packed_rows(positions: Tensor, mask: Tensor) -> bool:
+    return bool(((positions == 0) & mask.bool()).sum(dim=1).max() > 1)
+
+
 def _loss(with_entropy: bool, model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     with neftune.adding(inspect_model(model).inner.get_input_embeddings(), batch.get(neftune.NOISE)):
         result = next_token_loss(model, batch, batch.get(_DIVISOR), with_entropy)
@@ -109,8 +113,7 @@ class NextTokenLoss:
         longest = math.inf if in_unison else ids.shape[1]
         if is_packed and not (able.separates_documents and longest <= able.longest_packed_row):
             return "the model needs more than position_ids to keep packed examples apart"
-        has_both = positions is not None and mask is not None
-        if has_both and (in_unison or ((positions == 0) & mask.bool()).sum(dim=1).max() > 1):
+        if positions is not None and mask is not None and (in_unison or _has_packed_rows(positions, mask)):
             return "the batches may be packed, and have an attention_mask too"
         if not self._has_been_compared and not self._agrees(is_packed, count):
             return "on a few made-up tokens, its result is not the plain cross-entropy"
