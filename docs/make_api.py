@@ -22,7 +22,16 @@ PUBLIC: dict[str, list[str] | None] = {
     "accel_ext.trainers": None,
     "accel_ext.checkpoint": None,
     "accel_ext.data": None,
-    "accel_ext.finetune": ["Job", "Options", "Training", "exit_status", "make_accelerator", "parse_options"],
+    "accel_ext.finetune": [
+        "Job",
+        "Options",
+        "Training",
+        "exit_status",
+        "make_accelerator",
+        "parse_as",
+        "parse_options",
+    ],
+    "accel_ext.finetune.dpo": None,
 }
 NOT_BUILT_BY_USERS = {"Step"}  # so the constructor is left out
 INTRODUCTION = """# API reference
