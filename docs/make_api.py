@@ -120,7 +120,8 @@ def methods_of(node: ast.stmt) -> dict[str, ast.FunctionDef]:
 
 def class_entries(name: str, module: str, node: ast.ClassDef) -> Iterator[Entry]:
     methods = methods_of(node)
-    fields = [parameter(spelled(f.target), f.annotation, f.value) for f in node.body if isinstance(f, ast.AnnAssign)]
+    annotated = (f for f in node.body if isinstance(f, ast.AnnAssign) and "ClassVar" not in spelled(f.annotation))
+    fields = [parameter(spelled(f.target), f.annotation, f.value) for f in annotated]
     parameters = parameters_of(methods["__init__"]) if "__init__" in methods else fields
     lines = [signature(f"class {name}", list(map(spelled, node.bases))).removesuffix("()")]
     if parameters and name not in NOT_BUILT_BY_USERS:
