@@ -100,6 +100,8 @@ def cautions(options: Options, data: Splits, model: Any, tokenizer: Any) -> Iter
         yield f"the checkpoint is quantised with {method}, which has no backward pass, so it is dequantised as it loads"
     if bits_of(options, config) and (experts := expert_weights(model)):
         yield f"bitsandbytes does not quantise fused experts, so {len(experts)} such weights keep their full size"
+    if options.dry_run and options.adapter and bits_of(options, config) == 4 and model.active_peft_config.use_dora:
+        yield "on a 4-bit base, the memory plan counts DoRA as plain LoRA, which needs less"
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)
     yield from _unused_tokens(options, data, tokenizer)
     if options.uses_lora and not options.merge_lora:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..precision.quantised import is_4bit
 from . import adapter_files, models, multimodal, new_rows
 from .adapter_files import OWN_WEIGHT
 from .errors import RecipeError, brief
@@ -83,6 +84,9 @@ def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabu
     if model.device.type == "meta":
         weights = {name: weight.to("meta") for name, weight in weights.items()}
         config.init_lora_weights = True  # Others, such as PiSSA, compute with the base's weights.
+        if config.use_dora and any(map(is_4bit, model.modules())):  # So does DoRA, and a memory plan has none.
+            config.use_dora = False
+            weights = {name: weight for name, weight in weights.items() if "lora_magnitude" not in name}
     for key, own in _saved_embeddings(layers, config, weights).items():
         saved = weights.pop(key)
         if saved.shape[1:] != own.shape[1:] or len(saved) > len(own):
@@ -95,7 +99,11 @@ def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabu
     config.revision = adapter_files.revision_of(options, options.model_name_or_path)
     try:
         adapted = new_rows.with_lora(model, config)
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, TypeError) as error:
+        if any(map(is_4bit, model.modules())):  # It has fitted the skeleton, which is not quantised.
+            raise RecipeError(
+                f"{options.adapter}: cannot be put on a quantised base ({brief(error):.200}); use the original model"
+            ) from error
         raise _misfit(options, f"{brief(error):.200}") from error
     for weight in adapted.parameters():
         if weight.requires_grad and weight.is_floating_point():  # A half copy of a layer would round the masters.

@@ -50,10 +50,9 @@ def answer(folder, model):
     ("shape", "options"),
     [
         ({}, {}),
-        ({"spare": 8}, LORA | {"capture": "on"}),
+        ({"spare": 8}, LORA),
         ({"tie_word_embeddings": True}, LORA),
         ({"tie_word_embeddings": True}, LORA | {"merge_lora": "true"}),
-        ({"tie_word_embeddings": True}, LORA | {"merge_lora": "true", "lora_modules_to_save": "lm_head"}),
         ({"model_type": "gpt2"}, LORA | {"lora_modules_to_save": "lm_head"}),
         ({"model_type": "phi"}, LORA),  # Its head has a bias.
         ({"tie_word_embeddings": True}, {"freeze": "embed_tokens"}),

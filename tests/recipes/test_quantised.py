@@ -53,6 +53,14 @@ def test_qlora_has_the_losses_of_a_plain_loop_and_resumes_without_the_base(short
     assert "same quantisation settings" in short(fails=True, **options | again | {"load_in_4bit": None}).error
 
 
+def test_dora_is_planned_on_a_4_bit_base_and_pissa_is_refused(short, llama, tmp_path):
+    dora, _ = save_adapter(llama, tmp_path / "dora", use_dora=True)
+    told = short(adapter=dora, load_in_4bit="true", dry_run="true").out
+    assert "counts DoRA as plain LoRA" in told and "linear layers are in 4 bits" in told
+    pissa, _ = save_adapter(llama, tmp_path / "pissa", init_lora_weights="pissa")
+    assert "cannot be put on a quantised base" in short(fails=True, adapter=pissa, load_in_4bit="true").error
+
+
 def test_a_merge_is_in_16_bits_and_into_the_original_weights(short, llama):
     options = {"model_name_or_path": llama, "load_in_4bit": "true", "lora_rank": 2, "mixed_precision": "bf16"}
     options |= {"add_tokens": "<a>", "moments": "int8", "capture": "on", "max_train_steps": 4}
