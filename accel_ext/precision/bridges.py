@@ -54,12 +54,36 @@ def autocast_controls(modules: Iterable[nn.Module]) -> set[AutocastControl]:
     return {control for module in modules if (control := vars(module).get("_accel_ext_autocast"))}
 
 
+def _map(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Apply it to each tensor.
+
+    Compiled code must not use torch's own tree functions. It would be guarded on their registry of types, to which
+    Inductor writes whenever it compiles, so that any two such graphs would keep each other recompiling.
+    """
+    if not torch.compiler.is_compiling():
+        return _compat.tree_map_only(Tensor, function, tree)
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        items = [_map(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return {key: _map(function, item) for key, item in tree.items()} if type(tree) is dict else tree
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if not torch.compiler.is_compiling():
+        return _compat.tree_leaves(tree)
+    if isinstance(tree, dict):
+        return _leaves(list(tree.values()))
+    return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, list | tuple) else [tree]
+
+
 def _float_dtypes(*trees: Any) -> set[torch.dtype]:
-    return {x.dtype for x in _compat.tree_leaves(trees) if isinstance(x, Tensor) and x.is_floating_point()}
+    return {x.dtype for x in _leaves(trees) if isinstance(x, Tensor) and x.is_floating_point()}
 
 
 def _widen(tree: Any) -> Any:
-    return _compat.tree_map_only(Tensor, lambda x: x.float() if x.dtype in HALF_DTYPES else x, tree)
+    return _map(lambda x: x.float() if x.dtype in HALF_DTYPES else x, tree)
 
 
 class _PromoteMixedDtypes(TorchFunctionMode):
@@ -74,7 +98,7 @@ class _PromoteMixedDtypes(TorchFunctionMode):
             statistics = args[1] if len(args) > 1 else kwargs.get("running_mean")
             dtype = torch.float32 if statistics is None else statistics.dtype
             result_dtype = args[0].dtype
-            args, kwargs = _compat.tree_map_only(Tensor, lambda x: x.to(dtype), (args, kwargs))
+            args, kwargs = _map(lambda x: x.to(dtype), (args, kwargs))
             return func(*args, **kwargs).to(result_dtype)
         return func(*args, **kwargs)
 

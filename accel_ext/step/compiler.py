@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import TorchDynamoPlugin
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import Swap
@@ -18,6 +18,7 @@ from ..capture import location
 from ..capture.audit import tensors_in
 from ..capture.inputs import Ragged
 from ..errors import CaptureError, in_one_line
+from ..precision.quantised import is_packed
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
 from .types import StepStats
@@ -30,6 +31,15 @@ FORWARD_ADAPTERS: list[Callable[[nn.Module, Forward, bool], Forward]] = []
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _with_input_gradient(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """The first block of a frozen base is the only one whose input needs no gradient. Asking for one all the same costs
+    a little work, and saves compiling a second graph for that block alone."""
+    first = args[0] if args else None
+    if torch.is_grad_enabled() and isinstance(first, Tensor) and first.is_floating_point() and not first.requires_grad:
+        args = first.detach().requires_grad_().clone(), *args[1:]  # a block may write to its input, but not to a leaf
+    return forward(*args, **kwargs)
 
 
 def _own_entry_point(name: str) -> Callable[..., Any]:
@@ -123,6 +133,8 @@ class Compiler:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
                 entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
+                if any(map(is_packed, region.parameters())) and any(p.requires_grad for p in region.parameters()):
+                    swaps[region] = functools.partial(_with_input_gradient, swaps[region])
             # Traced from the loss, the model's loop would unroll into one graph of every block.
             forward = model.forward
             for adapter in FORWARD_ADAPTERS:

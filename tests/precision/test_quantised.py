@@ -87,7 +87,7 @@ def test_unpadded_batches_replay_exactly_and_compile_without_breaks(device):
     reference, *models = (with_lora(quantised_lm(device=device, sizes={"num_hidden_layers": 3})) for _ in range(4))
     batches = padded_batches(5, device)
     expected, _ = plain_loop(own_loss, reference, sgd(reference), batches)
-    enable_activation_checkpointing(models[2])
+    enable_activation_checkpointing(models[1])
     runs = [stepped(m, batches, x, device=device) for m, x in zip(models, ("eager", "capture", "both"), strict=True)]
     assert runs[1][1] == (runs[0][1] if device == "cpu" else pytest.approx(runs[0][1], rel=1e-5))
     for model, (step, losses) in zip(models[1:], runs[1:], strict=True):
@@ -106,6 +106,19 @@ def test_backward_keeps_no_dequantised_weight(compiled):
             output = run(torch.randn(3, 32, requires_grad=True))
         output.sum().backward()
     assert 0 < max(x.numel() for x in saved if x.is_floating_point()) < 32 * 64
+
+
+@pytest.mark.parametrize("kept", [(), ("input_layernorm",)])
+def test_compiled_bridges_do_not_depend_on_the_registry_of_tree_types(kept):
+    """Inductor writes to that registry whenever it compiles."""
+    accelerator = accelerator_on("cpu", "bf16", precision_policy=PrecisionPolicy(keep_fp32=kept))
+    model, graphs = accelerator.prepare(with_lora(quantised_lm(dtype=BF16))), []
+    norm = model.get_base_model().model.layers[0].input_layernorm
+    compiled = torch.compile(lambda x: norm(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for x in (torch.randn(2, 32), torch.randn(2, 32, dtype=BF16)) * 2:
+        assert_same(compiled(x), norm(x))
+        torch.utils._pytree.register_constant(type("New", (), {"__eq__": lambda *_: True, "__hash__": lambda _: 0}))
+    assert len(graphs) == 2
 
 
 def test_log_probabilities_and_their_gradients():
