@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import accelerate
 import torch
@@ -61,12 +61,13 @@ def ours(
     compile: bool,
     capture: bool,
     layout: str = "fp32",
+    moments: Literal["auto", "int8"] = "auto",
     checkpointing: bool = False,
     **options: Any,
 ) -> Any:
     if checkpointing:
         enable_activation_checkpointing(model)
-    policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32")
+    policy = accel_ext.PrecisionPolicy(master_weights="compact" if layout == "compact" else "fp32", moments=moments)
     accelerator = accel_ext.Accelerator(**_arguments(work), precision_policy=policy)
     model, optimizer = accelerator.prepare(model, _adamw(model))
     step = accelerator.make_step(
@@ -202,8 +203,10 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "both, padded": functools.partial(ours, compile=True, capture=True, prepare_batch=lambda model, batch: batch),
     "both, wrapped loss": functools.partial(ours, compile=True, capture=True, loss_fn=_wrapped, prepare_batch=unpad),
     "both, compact": functools.partial(ours, compile=True, capture=True, layout="compact"),
+    "both, int8": functools.partial(ours, compile=True, capture=True, layout="compact", moments="int8"),
 }
-NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact")  # the CPU workloads are fp32
+# The CPU workloads are fp32.
+NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact", "both, int8")
 # These are left out if the package is not installed.
 PACKAGES = {"Trainer with Liger": "liger_kernel"} | {name: "trl" for name in CONTENDERS if "SFT" in name}
 

@@ -43,6 +43,7 @@ def builds(card: str, shape: str) -> Iterator[Case]:
         }
         if shape == "smollm2":
             ways["LoRA"] = "both", {"lora": True}
+            ways["compact masters, 8-bit moments"] = "both, int8", {}
         if shape == "smollm2" and CARDS[card].capability >= 80:
             ways["packed, with flex attention"] = "both, padded", {"packed": True}
         for way, (contender, changes) in ways.items():
