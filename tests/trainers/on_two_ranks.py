@@ -21,7 +21,8 @@ def trainer_equals_stock(folder, average_tokens):
 
 
 def sft_equals_stock(folder):
-    assert compare(folder, test_trl.SFT, **test_trl.sft(DDP, test_trl.CHATS.select(range(16)))).ours.step is not None
+    """The last batch has one example, so TRL leaves the second process out of that window's metrics."""
+    assert compare(folder, test_trl.SFT, **test_trl.sft(DDP, test_trl.CHATS.select(range(13)))).ours.step is not None
 
 
 def callbacks_see_reduced_gradients(folder):

@@ -18,6 +18,16 @@ def test_uneven_windows_with_clipping(tmp_path, mode):
     assert ours.args.logging_nan_inf_filter
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_defaults_on_a_gpu(tmp_path):
+    if torch.cuda.device_count() > 1:
+        pytest.skip("the trainer would use every GPU from one process")
+    args = {"use_cpu": False, "tf32": False, "eval_strategy": "epoch", "num_train_epochs": 4}
+    ours, _, told = compare(tmp_path, mode=None, args=args, eval_dataset=examples(4))
+    assert not told and ours.step.stats.replays and ours.step.stats.compiles
+
+
 def without_labels():
     rows = examples()
     return [{**row, "labels": [-100] * len(row["labels"])} for row in rows[:3]] + rows[3:6]
@@ -29,13 +39,19 @@ def averaging_each_batch():
     return model
 
 
+def padded_on_the_left(rows):
+    backwards = padded([{name: values[::-1] for name, values in row.items()} for row in rows])
+    return {name: values.flip(1) for name, values in backwards.items()}
+
+
 MOE = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
 CASES = {
     "no clipping": {"args": {"max_grad_norm": 0, "gradient_accumulation_steps": 1, "learning_rate": 0.05}},
     "NEFTune": {"args": {"neftune_noise_alpha": 5.0}, "mode": "capture"},
     "checkpointing": {"args": {"gradient_checkpointing": True}},
-    "LoRA": {"model": lora, "args": {"gradient_checkpointing": True}, "mode": "capture"},
+    "LoRA": {"model": lora, "args": {"gradient_checkpointing": True, "max_steps": 3}, "mode": "capture"},
+    "left padding": {"model": lambda: tiny_lm("gpt2"), "data_collator": padded_on_the_left},
     "a tied head": {"model": lambda: tiny_lm("gpt2")},
     "a router's loss": {"model": lambda: tiny_lm("mixtral", **MOE)},
     "flattened": {"data_collator": transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)},

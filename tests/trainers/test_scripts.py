@@ -127,7 +127,7 @@ def test_an_adapter_is_merged_in_the_dtype_that_the_base_was_loaded_in(tmp_path)
     trainer = train(trainers.Trainer, tmp_path, {1: lambda t: during.append(t.model.dtype)}, {"bf16": True}, model=lora)
     model, batch = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False), padded(examples(2))
     expected = pickle.loads(pickle.dumps(model))(**batch).logits
-    assert during == [torch.bfloat16]
+    assert during == [torch.bfloat16] and "Update: SGD" in trainer.step.explain()
     torch.testing.assert_close(model.merge_and_unload()(**batch).logits, expected, rtol=1e-4, atol=1e-4)
 
 

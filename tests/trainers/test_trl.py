@@ -7,7 +7,8 @@ import trl
 
 from accel_ext import Accelerator, trainers
 from tests.data.support import CHATML, CLEAN_ROWS, chats, make_tokenizer
-from tests.support import tiny_lm
+from tests.quantised import quantised_lm, trainable
+from tests.support import assert_same, tiny_lm
 from tests.trainers.support import compare, logs, lora_config, trainer_of
 
 MARKED = CHATML.replace(
@@ -22,8 +23,11 @@ PAIRS = datasets.Dataset.from_list(
 )
 
 
+SIZES = {"vocab_size": 384, "max_position_embeddings": 256, "initializer_range": 0.1}
+
+
 def model(family="llama", **changes):
-    return tiny_lm(family, vocab_size=384, max_position_embeddings=256, initializer_range=0.1, **changes)
+    return tiny_lm(family, **SIZES, **changes)
 
 
 def sft(args=(), data=CHATS, **keywords):
@@ -43,7 +47,7 @@ CASES = {
     "packed": sft({"packing": True, "per_device_train_batch_size": 2}, mode="capture"),
     "wrapped": sft({"packing": True, "packing_strategy": "wrapped", "per_device_train_batch_size": 2}),
     "padding-free": sft({"padding_free": True, "max_length": None, "assistant_only_loss": True}, mode="capture"),
-    "LoRA": sft({"neftune_noise_alpha": 5.0}, fresh=adapter),
+    "LoRA": sft({"neftune_noise_alpha": 5.0, "max_steps": 3}, fresh=adapter),
 }
 SFT = (trainers.SFTTrainer, trl.SFTTrainer)
 
@@ -53,6 +57,32 @@ def test_sft_is_the_same_run_with_the_same_logs(tmp_path, case):
     ours, _, told = compare(tmp_path, SFT, **CASES[case])
     assert not told and {"entropy", "mean_token_accuracy", "num_tokens"} <= logs(ours)[0].keys()
     assert (ours.step.stats.replays > 0) == ("mode" in CASES[case])
+
+
+def quantised(dtype=torch.float32):
+    pytest.importorskip("bitsandbytes")
+    result = quantised_lm(dtype=dtype, sizes=SIZES)
+    result.name_or_path = result.config.name_or_path = ""  # or peft would look for it on the Hub
+    return result
+
+
+def test_qlora_is_the_same_run(tmp_path):
+    ours, _, told = compare(tmp_path, SFT, **sft({"max_steps": 2}, model=quantised, fresh=adapter))
+    assert ours.step is not None and not told
+
+
+def test_qlora_in_bf16_has_masters_and_resumes_exactly(tmp_path):
+    """TRL casts the adapters of a quantised model to bf16."""
+
+    def train(checkpoint=None):
+        args = {"max_steps": 2, "bf16": True, "save_strategy": "steps", "save_steps": 1}
+        trainer = trainer_of(SFT[0], tmp_path, **sft(args, model=lambda: quantised(torch.bfloat16)), **adapter())
+        trainer.train(checkpoint)
+        return trainable(trainer.model)
+
+    whole = train()
+    assert_same(train(str(tmp_path / "checkpoint-1")), whole)
+    assert all((weight != weight.bfloat16()).any() for weight in whole.values())
 
 
 AS_IT_IS = {
