@@ -10,12 +10,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from accel_ext import _compat
+from accel_ext import Step, _compat
 from accel_ext.finetune import Options, parse_as
 from accel_ext.finetune.dpo import DPOOptions
+from recipes import dpo as script
 from tests.data.support import CHATML, make_tokenizer, write_jsonl
-from tests.recipes.preferences import HELD_OUT, TRAIN, as_messages, plain_loss, reply_logprob
-from tests.recipes.support import ROOT, TEXT, assert_same_run, save_model
+from tests.recipes.preferences import HELD_OUT, TRAIN, as_messages, pairs, plain_loss, reply_logprob
+from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, save_model
 from tests.support import reset_accelerate
 
 LN2 = pytest.approx(math.log(2), abs=1e-6)
@@ -105,12 +106,34 @@ def test_training_matches_trl(dpo, gpt2, llama, tmp_path, monkeypatch, chat, our
     ],
     ids=["compact", "fp16 lora"],
 )
-def test_an_unchanged_model_has_no_reward_in_half_precision(dpo, options):
+def test_an_unchanged_model_has_no_reward_in_half_precision(dpo, options, monkeypatch):
     """With no learning, every update of the first epoch is like the first."""
+    seen = {"evaluate": [], "__call__": []}
+
+    def noting(name, method):
+        return lambda step, batch, *a, **k: (
+            seen[name].append(batch["input_ids"].tolist()) or method(step, batch, *a, **k)
+        )
+
+    for name in seen:
+        monkeypatch.setattr(Step, name, noting(name, getattr(Step, name)))
     run = dpo(learning_rate=0, max_train_steps=None, num_train_epochs=1, **options)
+    # Products this small round alike in any batch, which larger ones do not.
+    assert len(seen["__call__"]) == 3 and seen["evaluate"][:3] == seen["__call__"]
     assert set(run.column("chosen_reward") + run.column("rejected_reward")) == {0}
     assert [*run.column("loss"), run.results["initial_eval_loss"]] == [LN2] * (len(run.metrics) + 1)
     assert run.results["initial_eval_chosen_reward"] == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_default_step_is_captured_and_starts_with_no_reward(flags, tmp_path):
+    file = write_jsonl(tmp_path / "pairs.jsonl", pairs(80))
+    assert script.main(flags("out", train_file=file, block_size=128, learning_rate=0, max_train_steps=19)) == 0
+    run = Run(tmp_path / "out")
+    assert set(run.column("chosen_reward") + run.column("rejected_reward")) == {0}
+    assert run.results["initial_eval_loss"] == LN2
+    assert run.results["step_stats"]["compiles"] > 0 and run.results["step_stats"]["replays"] > 0
 
 
 def test_the_reference_runs_the_compiled_steps_own_graphs(dpo, monkeypatch):

@@ -33,7 +33,7 @@ def test_the_guide(tmp_path, monkeypatch, capsys):
     tokenizer.save_pretrained(base)
 
     chat, pair = map(json.loads, blocks("json"))
-    write_jsonl(Path("chat.jsonl"), [chat] * 200)
+    write_jsonl(Path("chat.jsonl"), [chat] * 120)
     write_jsonl(Path("pairs.jsonl"), [pair] * 9)
     Path("chatml.jinja").write_text(*blocks("jinja"))
     *launches, (_, _, code) = (shlex.split(command.replace("\\\n", " ")) for command in blocks("sh"))

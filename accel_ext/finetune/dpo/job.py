@@ -19,10 +19,10 @@ _RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter_noise|drop_path")
 
 
 class DPOJob(Job):
-    """A `Job` whose rows are preference pairs."""
+    """A `Job` whose rows are preference pairs. Make it as `DPOJob(options, accelerator)`."""
 
     kind = DataKind(PairEncoder, PairSplits, PairLoader, pairs=True)
-    starting_weights: str | None = None  # their digest, once they are loaded
+    starting_weights = ""  # their digest, once they are loaded
 
     def load_model(self) -> nn.Module:
         """The model with its weights, which are also the reference. Its dropout is off."""
@@ -30,7 +30,7 @@ class DPOJob(Job):
         _turn_off_dropout(model)
         _keep_own_layers(model)
         # Under FSDP2, only the main process may have loaded them.
-        (self.starting_weights,) = broadcast_object_list([_digest(model) if self.accelerator.is_main_process else None])
+        (self.starting_weights,) = broadcast_object_list([_digest(model) if self.accelerator.is_main_process else ""])
         return model
 
     def settings(self) -> Settings:
