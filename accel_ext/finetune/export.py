@@ -69,8 +69,8 @@ def _with_weights(weights: Weights, options: Options, config: Any, tokenizer: An
     kind = multimodal.whole_class(config, text) if options.model_name_or_path else None
     vocabulary, dtype = vocabulary_of(options, config, tokenizer), loaded_dtype(options, config)
     model = load_model(dataclasses.replace(options, load_in_4bit=False), config, tokenizer, dtype, kind, on_host=True)
-    if quantised.stored_bits(config) and options.merge_lora:
-        quantised.dequantise(model, model.dtype)
+    if quantised.method_of(config) and not is_adapter_only(options):
+        model = quantised.plain_copy(model, config)
     if kind is not None:
         moves, wrapper = multimodal.names_in_whole(text, model), "base_model.model." * options.uses_lora
         weights = {multimodal.moved(name, moves, wrapper) or name: weight for name, weight in weights.items()}

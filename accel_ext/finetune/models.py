@@ -62,8 +62,11 @@ def choose_block_size(options: Options, config: Any) -> int:
 def _read_tokenizer(options: Options, name: str | None) -> Any:
     """With no name, the one that the starting weights were trained with: the adapter's, or else the model's."""
     name = name or str(adapter_files.holding(options, "tokenizer_config.json", "tokenizer.json"))
+    arguments = _source(options, name)
+    if name == options.adapter:  # It has no model's config, and offline, transformers fails when it looks for one.
+        arguments["config"] = transformers.PreTrainedConfig()
     with loading("tokenizer", name, "--tokenizer_name"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **_source(options, name))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
     # Given only a config, transformers builds a tokenizer that knows its special tokens and nothing else.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise RecipeError(f"{name}: holds no tokenizer; pass --tokenizer_name")

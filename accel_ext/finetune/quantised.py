@@ -1,5 +1,6 @@
 """Bases in 4 or 8 bits: those that `--load_in_4bit` quantises as they load, and checkpoints that come that way."""
 
+import copy
 import importlib.util
 from typing import Any
 
@@ -72,13 +73,18 @@ def loading_arguments(options: Options, config: PreTrainedConfig, on_host: bool)
     return arguments
 
 
-def dequantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Give the model the layers of its unquantised self."""
+def plain_copy(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    """A model that was loaded from a quantised checkpoint, as if it had been loaded from the dequantised weights.
+
+    transformers remembers how it converted the weights as they loaded, and would undo that as it saves them.
+    """
     transposed = [name for name, layer in model.named_modules() if getattr(layer, "source_cls", None) is Conv1D]
-    model.dequantize(dtype)
-    for name in transposed:  # transformers leaves linear layers in place of GPT-2's, and could not load those again.
-        linear = model.get_submodule(name)
-        with torch.device("meta"):
-            layer = Conv1D(linear.out_features, linear.in_features)
-        layer.weight, layer.bias = torch.nn.Parameter(linear.weight.detach().T.contiguous()), linear.bias
-        model.set_submodule(name, layer)
+    if stored_bits(config):
+        model.dequantize(model.dtype)
+    weights, own = model.state_dict(), copy.deepcopy(model.config)
+    for name in transposed:  # GPT-2's layers come back as linear ones.
+        weights[f"{name}.weight"] = weights[f"{name}.weight"].T.contiguous()
+    vars(own).pop("quantization_config", None)
+    plain = type(model).from_pretrained(None, config=own, state_dict=weights, dtype=model.dtype)
+    plain.generation_config = model.generation_config
+    return plain

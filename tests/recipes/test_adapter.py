@@ -83,9 +83,7 @@ def test_our_own_adapter_is_carried_on_from_the_hub_and_resumed(short, llama, tm
     first = short("first", model_name_or_path=llama, lora_rank=2, lora_dropout=0.1, add_tokens="<a>", freeze="lora_A")
     repository = tmp_path / "hub" / "models--someone--adapter"
     shutil.copytree(first.folder, repository / "snapshots" / ("0" * 40))
-    for name in ("refs", f".no_exist/{'0' * 40}"):
-        (repository / name).mkdir(parents=True)
-    (repository / ".no_exist" / ("0" * 40) / "config.json").touch()  # as a download leaves it
+    (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("0" * 40)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

@@ -103,7 +103,7 @@ def test_a_run_with_new_rows_is_captured_and_resumes_exactly(options, thinking, 
 
 def test_the_token_cache_knows_the_tokens_and_a_mistyped_one_is_told(thinking):
     for tokens in (None, TOKENS, ["<think>", "<\\think>"]):
-        done = thinking(add_tokens=tokens, dry_run="true", **LORA)
+        done = thinking(add_tokens=tokens, max_train_steps=1, overwrite_output_dir="true")
         trained = len(make_with(tokens).encode(f"{REPLY}<|end|>"))
         assert f"{20 * trained} of them the assistant's" in done.out and "(cached)" not in done.out
     assert "1 of --add_tokens ('<\\think>') are in none of the labels" in done.out
@@ -138,7 +138,7 @@ def test_a_templates_new_tokens_are_special_and_end_the_turn(thinking, tmp_path)
 
 
 def test_naming_a_token_that_the_model_has_trains_its_row(thinking, llama):
-    assert "--add_tokens '<|end|>' to train just" in thinking(add_tokens=None, dry_run="true", **LORA).out
+    assert "--add_tokens '<|end|>' to train just" in thinking("told", add_tokens=None, max_train_steps=1, **LORA).out
     done = thinking(add_tokens="<|end|>", merge_lora="true", **LORA)
     changed = (done.weights["lm_head.weight"] != load_file(llama / "model.safetensors")["lm_head.weight"]).any(dim=1)
     assert changed.nonzero().tolist() == [[2]] and "seem never" not in done.out
