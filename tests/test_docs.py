@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from docs import make_api
 from tests.support import tiny_lm, token_batches
@@ -34,9 +35,13 @@ def test_example(name, tmp_path, monkeypatch, capsys):
         "loader": torch.utils.data.DataLoader(dataset, 2),
         "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 9),
     }
+    if is_qlora := "BitsAndBytesConfig" in BLOCKS[name]:
+        model.save_pretrained("HuggingFaceTB/SmolLM2-135M")  # a folder of that name is found before the Hub's model
     exec(BLOCKS[name], given)
     if "plan_memory" in BLOCKS[name]:
         assert "would fit" in capsys.readouterr().out
+    elif is_qlora:
+        assert all(value.any() for value in load_file("adapter/adapter_model.safetensors").values())
     else:
         assert (model.model.norm.weight != 1).any() and model.model.norm.weight.isfinite().all()
 

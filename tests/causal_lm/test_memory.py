@@ -12,6 +12,7 @@ import transformers
 from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
 from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.optim.moments import Int8Moments
 from tests.quantised import quantised_lm
 from tests.support import accelerator_on, tiny_config, token_batches
 
@@ -48,6 +49,7 @@ def test_plan_for_2_7b_on_a_40_gb_card():
         config, block_size=1024, mixed_precision="fp16", moments="int8", layouts=["compact"], checkpointing=[True]
     )
     assert small.total < 21 * GIB and (small.total - small.activations) / (small.weights / 2) < 8.3
+    assert small.moments == pytest.approx(small.weights * Int8Moments.bytes_per_element)
 
 
 def lora(model):
