@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -129,9 +130,10 @@ class Audit(_compat.TorchDispatchMode):
         self.muted = False
         self._strict = strict
         self._places: list[str] = []
-        self._made_here: dict[int, int] = {}
+        # Weak, because anything that outlived each temporary would keep `malloc` from using its memory again.
+        self._made_here = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self._pins: list[Any] = []
-        self._literals: set[int] = set()
+        self._literals = weakref.WeakSet[torch.UntypedStorage]()
 
     def report(self, what: str, fix: str, where: str | None = None) -> None:
         hazard = Hazard(where or location.here(), what, fix)
@@ -154,17 +156,17 @@ class Audit(_compat.TorchDispatchMode):
             )
 
     def made_here(self, tensor: Tensor) -> bool:
-        return _compat.storage_id(tensor) in self._made_here
+        return tensor.untyped_storage() in self._made_here
 
     def _describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return repr(value) if isinstance(value, bool | int | float | complex | str | torch.dtype) else None
         if value.layout != torch.strided:
             return None
-        identity = _compat.storage_id(value)
-        if identity not in self._made_here:
+        if (identity := self._made_here.get(value.untyped_storage())) is None:
+            identity = _compat.storage_id(value)
             self._pins.append(_compat.pin_storage_id(value))
-        return self._made_here.get(identity, identity), value.shape, value.storage_offset()
+        return identity, tuple(value.shape), value.storage_offset()
 
     def _inspect(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> None:
         on_device = [x for x in inputs if x.device.type == self.device.type]
@@ -183,7 +185,7 @@ class Audit(_compat.TorchDispatchMode):
         elif self.device.type != "cpu" and func.overloadpacket.__name__.find("attention") < 0:  # they keep seeds there
             on_host = [x for x in inputs + outputs if x.is_cpu and x.numel()]
             mixed = any(not x.is_cpu for x in inputs + outputs)
-            baked = [x for x in on_host if x.ndim or _compat.storage_id(x) not in self._literals]
+            baked = [x for x in on_host if x.ndim or x.untyped_storage() not in self._literals]
             copies = func.overloadpacket in (_compat.TO_COPY, aten.copy_)
             if (mixed and (baked or (on_host and copies))) or (
                 on_host and torch.Tag.nondeterministic_seeded in func.tags
@@ -202,7 +204,7 @@ class Audit(_compat.TorchDispatchMode):
             self._inspect(func, args, kwargs, inputs)
             if func is aten.lift_fresh.default:  # a literal such as torch.tensor(0.5)
                 constants: Any = repr(args[0].tolist()) if args[0].is_cpu else None
-                self._literals.add(_compat.storage_id(args[0]))
+                self._literals.add(args[0].untyped_storage())
                 known: set[int] = set()
             else:
                 constants = tuple(map(self._describe, _compat.tree_leaves((args, kwargs))))
@@ -211,9 +213,8 @@ class Audit(_compat.TorchDispatchMode):
             outputs = tensors_in(result)
             self._inspect_result(func, inputs, outputs)
             for output in outputs:
-                if output.layout == torch.strided and (identity := _compat.storage_id(output)) not in known:
-                    self._made_here[identity] = len(self.trace)
-                    self._pins.append(_compat.pin_storage_id(output))
+                if output.layout == torch.strided and _compat.storage_id(output) not in known:
+                    self._made_here[output.untyped_storage()] = len(self.trace)
         self.trace.append((func, constants))
         self._places.append(location.here())
         return result
