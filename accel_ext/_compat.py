@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.amp.grad_scaler import OptState
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
@@ -29,6 +29,13 @@ def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
 
 version_of = attrgetter("_version")
 copy_all = torch._foreach_copy_
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
+
+
 NORM_BASES = (nn.modules.batchnorm._NormBase,)
 
 
@@ -38,6 +45,11 @@ def has_values(tensor: Tensor) -> bool:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def python_function_of(node: Any) -> type | None:
+    """The `torch.autograd.Function` that made this node of an autograd graph, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -283,6 +295,22 @@ def compile_graph(graph: Any, inputs: Any, backend: str, mode: str | None, optio
     # A backward compiled on first use would fail too late to fall back.
     with functorch_config.patch(force_non_lazy_backward_lowering=True):
         return compile_fx(graph, inputs, config_patches=patches)
+
+
+def traced_value(node: Any) -> Any:
+    """The fake tensor that a node of Dynamo's graph gave, as it stood at the end of the trace."""
+    return node.meta.get("example_value")
+
+
+def is_plain_in_trace(node: Any) -> bool:
+    value = traced_value(node)
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
+def with_fixed_shapes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inside a backend: example values for inputs that it adds to the graph."""
+    mode = torch._guards.TracingContext.get().fake_mode
+    return [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]  # type: ignore[union-attr]
 
 
 def compiler_settings() -> Any:

@@ -15,6 +15,8 @@ class Backend(ABC):
     runs_while_recording = True
     # Whether its graphs keep their working memory between replays.
     holds_memory = False
+    # Whether the function that is recorded next is known to draw no random numbers.
+    draws_nothing = False
 
     def run(self, function: Function, borrow: bool = False) -> Any:
         """Call `function` without recording it. With `borrow`, it may work in the memory that the graphs keep."""
@@ -23,6 +25,10 @@ class Backend(ABC):
     def is_safe_to_replay(self) -> bool:
         """False if a function that borrowed the graphs' memory left a tensor there, which a replay would overwrite."""
         return True
+
+    @abstractmethod
+    def pause(self, callback: Callable[[], None]) -> None:
+        """While recording: have each replay call back at this point, if that can be done."""
 
     @abstractmethod
     def record(self, function: Function) -> tuple[Function, Any]:

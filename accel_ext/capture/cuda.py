@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import _compat
+from .._swap import swapped
 from .backend import Backend, Function, RecordingFailed
+
+_ERROR_MODE = "thread_local"  # lets a data loader's pinning thread and NCCL's watchdog go on calling CUDA
 
 
 @functools.cache
@@ -54,7 +57,8 @@ class CudaGraphs(Backend):
         self._device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         self._stream = _side_stream(self._device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool cannot be used again once its last graph is gone
+        self._graphs: list[Function] = []  # a pool cannot be used again once its last graph is gone
+        self._recording: tuple[torch.cuda.graph, list[Function]] | None = None
         self._blocks_before_loan: set[int] | None = None
 
     @contextlib.contextmanager
@@ -83,18 +87,30 @@ class CudaGraphs(Backend):
         gc.collect()  # what is left may be held by a dead cycle alone
         return _compat.live_blocks(self._pool) <= before
 
-    def _capture(self, function: Function, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    def pause(self, callback: Callable[[], None]) -> None:
+        """Ends the graph, and begins another. Each has its own random offsets, so a recomputed dropout would differ."""
+        if self._recording is not None and self.draws_nothing:
+            capture, pieces = self._recording
+            capture.cuda_graph.capture_end()
+            capture.cuda_graph = torch.cuda.CUDAGraph()
+            capture.cuda_graph.capture_begin(self._pool, capture_error_mode=_ERROR_MODE)
+            pieces += [callback, capture.cuda_graph.replay]
+
+    def _capture(self, function: Function, pool: Any) -> tuple[list[Function], Any]:
+        """Returns what a replay calls in turn, and the result."""
         graph = torch.cuda.CUDAGraph()
-        # The stream is restored even if ending the capture raises. thread_local lets a data loader's pinning thread
-        # and NCCL's watchdog go on calling CUDA.
+        capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode=_ERROR_MODE)
+        pieces: list[Function] = [graph.replay]
+        # The stream is restored even if ending the capture raises.
         with (
             collector_paused(),
             _own_cublas_workspaces(),
             self._on_side_stream(),
-            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            swapped([(self, "_recording", (capture, pieces))]),
+            capture,
         ):
             result = function()
-        return graph, result
+        return pieces, result
 
     def _recover(self) -> None:
         _compat.stop_allocating_in(self._pool, self._device)
@@ -105,15 +121,16 @@ class CudaGraphs(Backend):
 
     def record(self, function: Function) -> tuple[Function, Any]:
         try:
-            graph, result = self._capture(function, self._pool)
+            pieces, result = self._capture(function, self._pool)
         except Exception as error:
             self._recover()
             raise RecordingFailed(f"{type(error).__name__}: {error}") from error
-        self._graphs.append(graph)
+        self._graphs += pieces
         self.holds_memory = True
 
         def replay() -> Any:
-            graph.replay()
+            for piece in pieces:
+                piece()
             return result
 
         return replay, replay()  # capturing executed nothing

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._swap import swapped
 from ..errors import CaptureError
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
@@ -38,6 +39,7 @@ class StepState(NamedTuple):
     gradients: list[Tensor]
     statistics: list[Tensor]
     can_be_undone: bool
+    gradients_are_old: bool = False  # the micro-batch overwrites them
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Graphs(Runner):
         self._writes = Writes()
         self._lends_memory = True
         self._shortages = 0
+        self._is_for_good = False  # the micro-batch that is running will not be undone and run again
         self._entries: dict[Hashable, _Entry] = {}
         self._update: tuple[Hashable, Function | None] | None = None
         self._changes_in_a_row = 0
@@ -181,10 +184,10 @@ class Graphs(Runner):
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
         entry = self._entry_for(batch, settings) if self.failure is None else None
         if entry is None:
-            return self._uncaptured(lambda: function(batch))
+            return self._for_good(self._uncaptured, lambda: function(batch))
         self._reclaim_memory()
         if entry.replay is not None and entry.checked:
-            result = self._replay(entry.replay)
+            result = self._for_good(self._replay, entry.replay)
             self._counts.replays += 1
             return result
 
@@ -200,9 +203,26 @@ class Graphs(Runner):
             self._counts.replays += entry.checked
             self._counts.uncaptured += not entry.checked
             return result
+        for gradient in state.gradients if state.gradients_are_old else ():
+            gradient.zero_()  # zeros need no copy
         known = (tensor.untyped_storage() for tensor in (*state.gradients, *state.statistics))
         with Snapshot([*known, *self._writes.storages.values()], self._device) as before:
             return self._with_room(lambda: self._advance(entry, call, before), before.restore)
+
+    def _for_good(self, run: Callable[[Function], Any], function: Function) -> Any:
+        self._is_for_good = True
+        try:
+            return run(function)
+        finally:
+            self._is_for_good = False
+
+    def pause(self, callback: Callable[[], None]) -> None:
+        def if_for_good() -> None:
+            if self._is_for_good:
+                callback()
+
+        self.backend.pause(if_for_good)
+        if_for_good()
 
     def _replay(self, replay: Function) -> Any:
         self.replaying = True
@@ -225,9 +245,11 @@ class Graphs(Runner):
             result = self._direct(call)
         expected = self._read(result, before)
         del result
+        draws_nothing = not before.has_drawn()
         before.restore()
         self._reclaim_memory()
-        return self._checked_replay(entry, call, before, expected)
+        with swapped([(self.backend, "draws_nothing", draws_nothing)]):
+            return self._checked_replay(entry, call, before, expected)
 
     def _read(self, result: Any, before: Snapshot) -> Reading:
         return Reading(float(result[0]), before.norm_of_change(self._state().gradients))

@@ -36,6 +36,10 @@ class Runner:
         self._counts.uncaptured += 1
         return result
 
+    def pause(self, callback: Callable[[], None]) -> None:
+        """Inside a micro-batch: call back now, and at this point of each replay, unless the run may yet be undone."""
+        callback()
+
     def run_update(self, function: Callable[[], T], settings: Hashable) -> T:
         return function()
 

@@ -82,6 +82,10 @@ class Snapshot:
                 self._file.readinto(before.numpy().data)
             yield piece, before
 
+    def has_drawn(self) -> bool:
+        """Whether the GPU's generator has moved since."""
+        return self._random[1] is not None and not torch.equal(self._random[1], torch.cuda.get_rng_state(self._device))
+
     def restore(self) -> None:
         for live, start in self._saved.values():
             for piece, before in self._pieces(live, start):

@@ -1,6 +1,7 @@
 """The CPU's stand-in for a CUDA graph: a list of ATen calls on fixed memory, replayed without the Python."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._swap import swapped
 from .audit import has_subclass, tensors_in
 from .backend import Backend, Function
 from .inputs import map_tensors
@@ -78,20 +80,18 @@ class _Recorder(_compat.TorchDispatchMode):
         super().__init__()
         self.calls: list[_Call] = []
         self.last_use: dict[int, int] = {}
-        # A slot is named after the storage that filled it while recording.
-        self._slots: dict[int, tuple[Any, ...] | None] = {}
-        self._pins: list[Any] = []
+        self._slot_of = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # weak for the audit's reason
+        self._filled_as: list[tuple[Any, ...] | None] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def refer(self, tensor: Tensor) -> Any:
-        slot = _compat.storage_id(tensor)
-        if slot not in self._slots:
+        if (slot := self._slot_of.get(tensor.untyped_storage())) is None:
             return tensor.data  # this memory, even if the tensor is later pointed elsewhere
         self.last_use[slot] = len(self.calls)
-        return _Made(_window(slot, tensor, self._slots[slot]))
+        return _Made(_window(slot, tensor, self._filled_as[slot]))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -121,8 +121,8 @@ class _Recorder(_compat.TorchDispatchMode):
                 operator = functools.partial(_call, func) if kwargs else func
                 self._add(operator, arguments, outputs, known, before and (before, _random_state()))
                 for tensor, geometry in zip(inputs, geometries, strict=True):
-                    if _geometry(tensor) != geometry and _compat.storage_id(tensor) in self._slots:  # it was resized
-                        self._slots[_compat.storage_id(tensor)] = None
+                    if _geometry(tensor) != geometry and tensor.untyped_storage() in self._slot_of:  # it was resized
+                        self._filled_as[self._slot_of[tensor.untyped_storage()]] = None
         return result
 
     def _opaque(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -138,9 +138,9 @@ class _Recorder(_compat.TorchDispatchMode):
     def _add(self, operator: Any, args: Any, outputs: list[Tensor], known: set[int], draws: Any) -> None:
         fills = []
         for position, output in enumerate(outputs):
-            if (slot := _compat.storage_id(output)) not in known:
-                self._slots[slot] = _geometry(output)
-                self._pins.append(_compat.pin_storage_id(output))
+            if _compat.storage_id(output) not in known:
+                slot = self._slot_of[output.untyped_storage()] = len(self._filled_as)
+                self._filled_as.append(_geometry(output))
                 self.last_use[slot] = len(self.calls)
                 fills.append((position, slot))
         self.calls.append(_Call(operator, _fetcher(args), fills, draws, []))
@@ -151,9 +151,15 @@ class Tape(Backend):
 
     description = "the CPU tape, which keeps a CUDA graph's rules"
 
+    _calls: list[_Call] | None = None  # of the recording that is under way
+
+    def pause(self, callback: Callable[[], None]) -> None:
+        if self._calls is not None:
+            self._calls.append(_Call(callback, lambda memory: (), [], None, []))
+
     def record(self, function: Function) -> tuple[Function, Any]:
         first_state = _random_state()
-        with _Recorder() as recorder:
+        with _Recorder() as recorder, swapped([(self, "_calls", recorder.calls)]):
             result = function()
         last_state = _random_state()
         calls = recorder.calls

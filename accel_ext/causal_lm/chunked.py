@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _compat
 from ..optim.gradients import Compile, compiled
-from ..step.context import StepContext, current_step
+from ..optim.products import add_product
+from ..step.context import AddProduct, StepContext, current_step
 
 IGNORED = -100
 # Logits per chunk. A GPU wants large products, and this keeps an fp32 chunk under 1 GiB; a CPU wants its cache.
@@ -97,20 +98,13 @@ def logprob_chunk(logits: Tensor, labels: Tensor, rule: LogitRule, vocabulary: i
     return -F.cross_entropy(rule(logits[:, :vocabulary].float()), labels, reduction="none")
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_((left @ right)[: len(total)])  # less the rows that pad the vocabulary
-
-
 class _Job(NamedTuple):
     rule: LogitRule
     dtype: torch.dtype
     rows_vary: bool
     compile: Compile
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
-    weight_gradient: Tensor | None  # the step's own buffer, which saves a vocabulary x width tensor
+    add_to_buffer: AddProduct | None  # the step's own buffer, which saves a vocabulary x width tensor
     half_weight: Tensor | None  # the step's own copy, which saves a cast
     entropy: bool = False
 
@@ -152,9 +146,10 @@ def _sweep(
     factors = _padded(factor, len(hidden) - tokens) if factor is not None and factor.ndim else None
     needs = job.needs if factor is not None else (False, False, False)
     by_hidden = torch.empty_like(hidden) if needs[0] else None
-    by_weight = job.weight_gradient
-    if by_weight is None and needs[1]:
+    by_weight, add = None, job.add_to_buffer if needs[1] else None
+    if add is None and needs[1]:
         by_weight = weight.new_zeros(vocabulary, weight.shape[1], dtype=torch.float32)
+        add = functools.partial(add_product, by_weight)
     by_bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] and bias is not None else None
     results = []
     with torch.autocast(hidden.device.type, enabled=False):
@@ -168,13 +163,12 @@ def _sweep(
             results.append(result)
             if by_hidden is not None:
                 torch.mm(by_logits, weight, out=by_hidden[rows])
-            if by_weight is not None:
-                _add_product(by_weight, by_logits.T, hidden[rows])
+            if add is not None:
+                add(by_logits.T[:vocabulary], hidden[rows])
             if by_bias is not None:
                 by_bias += by_logits.sum(dim=0, dtype=torch.float32)
             del by_logits
     loss, correct = (torch.stack(column).sum(dim=0) for column in zip(*results, strict=True))
-    by_weight = by_weight if job.weight_gradient is None else None
     gradients = zip((by_hidden, by_weight, by_bias), (tokens, vocabulary, vocabulary), strict=True)
     return loss, correct, [g if g is None or len(g) == length else g[:length] for g, length in gradients]
 
@@ -238,14 +232,14 @@ class _ChunkedLogprobs(torch.autograd.Function):
         return *_sweep(hidden, weight, bias, labels, -upstream, ctx.job)[2], None, None
 
 
-def _job(step: StepContext, hidden: Tensor, head: Head, may_claim: bool) -> _Job:
+def _job(step: StepContext, hidden: Tensor, head: Head, in_forward: bool) -> _Job:
     assert head.weight is not None
     needs = tuple(
         x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.weight, head.bias)
     )
-    buffer, half = step.claim_gradient(head.weight) if needs[1] and may_claim else None, step.half_copy(head.weight)
+    add, half = step.product_adder(head.weight, in_forward) if needs[1] else None, step.half_copy(head.weight)
     half = half if half is not None and half.dtype == head.dtype else None
-    return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, buffer, half)
+    return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, add, half)
 
 
 def _recomputed(function: Callable[[Tensor, Tensor], Any], hidden: Tensor, head: Head, labels: Tensor) -> list[Any]:
@@ -278,7 +272,7 @@ def mean_loss(
         loss, correct = (torch.stack(column).sum(dim=0) for column in zip(*results, strict=True))
         return loss / count, correct
     step = current_step.get() or StepContext()
-    job, expected = _job(step, hidden, head, may_claim=True)._replace(entropy=entropy), None
+    job, expected = _job(step, hidden, head, in_forward=True)._replace(entropy=entropy), None
     if any(job.needs) and step.expected_gradient is not None:
         expected = step.expected_gradient(count).to(count.device)
     elif any(job.needs) and head.dtype != torch.float16:
@@ -290,7 +284,7 @@ def logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
     """The log-probability of each label, and 0 where it is ignored."""
     if head.weight is None:
         return -torch.cat(_recomputed(functools.partial(F.cross_entropy, reduction="none"), hidden, head, labels))
-    job = _job(current_step.get() or StepContext(), hidden, head, may_claim=False)
+    job = _job(current_step.get() or StepContext(), hidden, head, in_forward=False)
     return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, labels, job)
 
 

@@ -30,6 +30,7 @@ def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
         reads_no_python_state=True,
         compiles_itself=True,
         is_the_chunked_loss=True,
+        never_differentiates=True,
         is_finite_without_weight=True,
         untouched_layers=families.untouched_layers,
         prepare_batch=unpad_for_the_loss,

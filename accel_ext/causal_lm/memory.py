@@ -15,11 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from .. import _compat
 from ..capture.audit import tensors_in
+from ..optim.products import add_product
 from ..precision import bridges, casting, quantised
 from ..precision.layout import GIB, LAYOUTS, card_memory, state_bytes
 from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from ..precision.report import format_table
-from ..step.context import StepContext, running
+from ..step.context import AddProduct, StepContext, running
 from . import planned_4bit
 from .chunked import planned_device
 from .loss import causal_lm_loss
@@ -184,7 +185,7 @@ def _plan_row(
         ids = torch.zeros(shape, dtype=torch.long)
         step = StepContext(
             expected_gradient=torch.ones_like,
-            claim_gradient=lambda p: p.grad if p.dtype == torch.float32 else None,
+            product_adder=_adder,
             until_backward_ends=(scope := contextlib.ExitStack()),
         )
         with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live, planned_4bit.OpenProducts():
@@ -264,3 +265,9 @@ def plan_memory(
     finally:
         planned_device.reset(token)
     return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision, tuple(notes))
+
+
+def _adder(weight: Tensor, in_forward: bool) -> AddProduct | None:
+    if weight.grad is None or weight.dtype != torch.float32:
+        return None
+    return functools.partial(add_product, weight.grad)

@@ -93,14 +93,13 @@ class Training:
         """The micro-batches of each update, until the run ends, stops early, or is asked to stop."""
         state, last, patience = self.state, self._job.updates, self._job.options.early_stopping_patience
         while state.step < last and not (self._signal or state.out_of_patience(patience)):
-            self._rate = self._step.schedulers[0].optimizer.param_groups[0]["lr"]
             yield next(self._coming)
 
     def record(self, update: Update, outputs: Sequence[StepOutput]) -> None:
         """Report an update that has run, and then evaluate and save if those are due."""
         job, state, progress = self._job, self.state, self._progress
         state.step, state.position = state.step + 1, update.position
-        progress.record(update, outputs, self._rate)
+        progress.record(update, outputs, self._step.learning_rate)
         if state.step == job.updates or update.is_due(state.step, job.options.eval_steps):
             with progress.paused():
                 self.evaluator.evaluate()

@@ -77,6 +77,27 @@ class FlatLayout:
             yield tuple(None if buffer is None else buffer[start : start + rows] for buffer in buffers)
 
 
+def is_followed_by(first: Tensor, second: Tensor) -> bool:
+    """Whether the second matrix goes on in memory where the first ends, with rows of the same kind."""
+    return (
+        first.data_ptr() + first.nbytes == second.data_ptr()
+        and _compat.storage_id(first) == _compat.storage_id(second)
+        and (first.shape[1], first.dtype) == (second.shape[1], second.dtype)
+        and first.is_contiguous()
+        and second.is_contiguous()
+    )
+
+
+def as_one_matrix(matrices: Sequence[Tensor]) -> Tensor | None:
+    """A view of them stacked, if they lie so in memory."""
+    if len(matrices) == 1:
+        return matrices[0]
+    if not all(map(is_followed_by, matrices, matrices[1:])):
+        return None
+    width = matrices[0].shape[1]
+    return matrices[0].data.as_strided((sum(matrix.shape[0] for matrix in matrices), width), (width, 1))
+
+
 def standalone(tensor: Tensor) -> Tensor:
     """The same memory under a storage object of its own. Savers drop or refuse tensors that share a storage."""
     if type(tensor) is not Tensor or tensor.is_sparse or tensor.is_quantized or not _compat.has_values(tensor):

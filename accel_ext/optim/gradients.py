@@ -1,9 +1,10 @@
 """Where gradients accumulate. A set of parameters is a bit mask over their indices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -29,7 +30,11 @@ def flags_of(mask: int, count: int) -> list[bool]:
 
 
 class FlatGradients:
-    """Gradients at fixed addresses. `p.grad` shows them only while a window is open, as in a plain loop."""
+    """Gradients at fixed addresses. `p.grad` shows them only while a window is open, as in a plain loop.
+
+    The buffers need not be cleared between windows. A gradient that a product wrote last time is marked `stale`
+    instead, and is then overwritten by its first product, or cleared when anything else wants it.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], block: int | None = None) -> None:
         self.layout = FlatLayout(parameters, block)
@@ -41,7 +46,12 @@ class FlatGradients:
             self.buffers.append(buffer)
             views |= bucket_views
         self.views = [views[index] for index in range(len(views))]
-        self._view_of = dict(zip(self.parameters, self.views, strict=True))
+        self.index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
+        # A tensor, so that the CPU tape replays each change to it. NumPy reads it faster.
+        self._stale_flags = torch.zeros(len(self.views), dtype=torch.bool, device="cpu")
+        self._stale = self._stale_flags.numpy()
+        self._from_products = np.zeros_like(self._stale)  # in the last micro-batch that ran its Python
+        self._has_marks = False
         self.shown = 0
         self._expected: list[Tensor | None] = [None] * len(self.views)
         self._versions: list[int] = []
@@ -55,21 +65,58 @@ class FlatGradients:
         self.shown = mask
 
     def buffer_of(self, parameter: Tensor) -> Tensor | None:
-        return self._view_of.get(parameter)
+        """Ready to be added to."""
+        if (index := self.index_of.get(parameter)) is None:
+            return None
+        if self._stale[index]:
+            self._stale[index] = False
+            self.views[index].data.zero_()
+        return self.views[index]
 
-    def before_forward(self) -> None:
+    def take_for_product(self, indices: list[int]) -> bool:
+        """Before a product is added to these gradients. Returns whether it must overwrite them."""
+        all_stale = all(self._stale[index] for index in indices)
+        for index in indices:
+            if self._stale[index] and not all_stale:
+                self.views[index].zero_()
+            self._stale[index], self._from_products[index] = False, True
+        return all_stale
+
+    def before_forward(self, holds_old: bool = False) -> None:
+        """`holds_old` says that the buffers still have the last window's gradients."""
+        self._has_marks = holds_old and bool(self._from_products.any())
+        if holds_old and not self._has_marks:
+            self.zero()
+        elif holds_old:
+            self._stale_flags.copy_(torch.from_numpy(self._from_products.copy()))
+            _compat.zero_all([view for view, stale in zip(self.views, self._stale, strict=True) if not stale])
+        self._from_products[:] = False
         self._versions = list(map(_compat.version_of, self.views))
 
     def before_backward(self) -> None:
-        self.show((1 << len(self.views)) - 1)
+        self.show(mask_of((~self._stale).tolist()))
+
+    def complete(self, indices: Iterable[int]) -> None:
+        """Once backward has finished with these parameters, see that their gradients are in the buffers."""
+        for index in indices:
+            parameter, view = self.parameters[index], self.views[index]
+            if self._expected[index] is None:  # it was stale, so autograd could not add to it
+                self.buffer_of(parameter)
+                if parameter.grad is not None:
+                    view.add_(parameter.grad)
+            elif parameter.grad is not view:  # a hook replaced it, or the loss function cleared it
+                view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
+            if parameter.grad is not view:
+                parameter.grad = self._expected[index] = view
 
     def after_backward(self) -> int:
         """The parameters that received a gradient."""
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            if parameter.grad is not view:  # a hook replaced it, or the loss function cleared it
-                view.zero_() if parameter.grad is None else view.copy_(parameter.grad)
-        versions = map(_compat.version_of, self.views)
-        return mask_of([now != before for now, before in zip(versions, self._versions, strict=True)])
+        self.complete(range(len(self.views)))
+        self.shown = (1 << len(self.views)) - 1
+        if self._has_marks:
+            self._stale_flags.zero_()
+        changes = zip(map(_compat.version_of, self.views), self._versions, self._from_products.tolist(), strict=True)
+        return mask_of([from_product or now != before for now, before, from_product in changes])
 
     def adopt(self) -> int:
         """Take over whatever the user or a checkpoint left in `p.grad`. Returns the parameters that have one."""
@@ -86,10 +133,6 @@ class FlatGradients:
                 view.copy_(parameter.grad)
         self.show(mask_of([parameter.grad is not None for parameter in self.parameters]))
 
-    def all_reduce(self) -> None:
-        for work in [dist.all_reduce(buffer, async_op=True) for buffer in self.buffers]:
-            work.wait()
-
     def squares(self, compile: Compile) -> list[Tensor]:
         """Terms that sum to the squared norm."""
         if compile is None:
@@ -102,6 +145,7 @@ class FlatGradients:
             buffer.mul_(factor.to(buffer.device))
 
     def zero(self) -> None:
+        self._stale[:] = False
         for buffer in self.buffers:
             buffer.zero_()
 
@@ -125,7 +169,7 @@ class ShardedGradients:
     def buffer_of(self, parameter: Tensor) -> None:
         return None
 
-    def before_forward(self) -> None:
+    def before_forward(self, holds_old: bool = False) -> None:
         pass
 
     def before_backward(self) -> None:

@@ -24,6 +24,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
+    unread_update: Callable[[], None] | None = None  # reads whether a step's last update was skipped, and acts on it
     instead_of_next_step: Callable[[], None] | None = None  # set by a trainer whose gradients a `Step` holds
     needs_our_update = False  # torch's own `step` could not read its masters or its moments
 
@@ -60,7 +61,13 @@ class PreparedOptimizer(AcceleratedOptimizer):
         if self.needs_our_update and not awaits_its_model:
             self.store.refresh(weights_may_have_changed=True)
 
+    def settle(self) -> None:
+        """Wait for a step's last update, so that the schedulers and `step_was_skipped` are exact."""
+        if self.unread_update is not None:
+            self.unread_update()
+
     def step(self, closure: Callable[[], Any] | None = None) -> None:
+        self.settle()
         if (update := self.instead_of_next_step) is not None:
             self.instead_of_next_step = None
             update()
@@ -72,13 +79,19 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     @property
     def step_was_skipped(self) -> bool:
+        self.settle()
         self.set_skipped(bool(super().step_was_skipped))  # the only host read, and only if someone asks
         return super().step_was_skipped
 
     def set_skipped(self, skipped: Tensor | bool) -> None:
         _compat.set_step_was_skipped(self, skipped)
 
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.settle()
         super().load_state_dict(state_dict)
         for state in self.optimizer.state.values() if not self.is_compact else ():
             if isinstance(state, dict) and "exp_avg" in state:
@@ -87,4 +100,5 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.store.fused.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
+        self.settle()
         return {name: value for name, value in super().__getstate__().items() if name not in ("loop", "store")}

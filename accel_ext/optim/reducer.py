@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _compat
-from .gradients import flags_of, mask_of
+from .gradients import FlatGradients, ShardedGradients, flags_of, mask_of
 from .store import Store
+
+
+class GradientBucket(NamedTuple):
+    """What one all-reduce sums."""
+
+    gradients: FlatGradients
+    buffer: Tensor
+    indices: list[int]  # of its parameters
 
 
 class Reducer:
@@ -22,6 +31,7 @@ class Reducer:
     averaged_over = 1  # the number of processes by which the reduced gradients have already been divided
     is_sharded = False
     description = ""
+    may_start_early = False  # set while a micro-batch runs that an update follows at once
 
     def __init__(self, device: torch.device) -> None:
         # The window's weight, then whether each parameter has a gradient. One all-reduce serves both.
@@ -34,6 +44,16 @@ class Reducer:
 
     def maximum(self, value: Tensor) -> None:
         """Replace it by the largest on any process."""
+
+    def buckets(self, stores: Sequence[Store]) -> list[GradientBucket]:
+        """Those that `start` can start, in the order in which every process does."""
+        return []
+
+    def start(self, stores: Sequence[Store], count: int) -> None:
+        """The first `count` buckets hold this micro-batch's gradients."""
+
+    def abandon(self) -> None:
+        """The window is being discarded."""
 
     def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
         """Sum the gradients. Returns the sum of the weights, and for each parameter whether it has a gradient."""
@@ -61,12 +81,20 @@ class Reducer:
 class AllReducer(Reducer):
     """Every process has the whole model. The step runs it without its DDP wrapper, and sums the buffers itself."""
 
-    def __init__(self, accelerator: Accelerator, ddp: DistributedDataParallel | None) -> None:
+    def __init__(self, accelerator: Accelerator, model: nn.Module, ddp: DistributedDataParallel | None) -> None:
         super().__init__(accelerator.device)
+        self._model, self._started = model, list[Any]()
+        self._buckets: tuple[list[int], list[GradientBucket]] = [], []
+        self._is_out_of_step = False
         self._accelerator, self._ddp, self.processes = accelerator, ddp, accelerator.num_processes
-        self.description = "one all-reduce of the gradients per update, without DDP's communication hooks"
+        self.description = "one all-reduce of the gradients per update, begun in backward, without DDP's hooks"
 
     def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        if self._is_out_of_step:
+            raise RuntimeError(
+                "An earlier error came in the middle of backward, after some gradients had been sent to the other "
+                "processes. They cannot be taken back, so resume from a checkpoint."
+            )
         if self._ddp is not None:
             _compat.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
         return contextlib.nullcontext()
@@ -74,12 +102,41 @@ class AllReducer(Reducer):
     def maximum(self, value: Tensor) -> None:
         dist.all_reduce(value, dist.ReduceOp.MAX)
 
+    def buckets(self, stores: Sequence[Store]) -> list[GradientBucket]:
+        """Backward goes through a model from its end, so a bucket is finished when its first parameter is."""
+        if (builds := [store.builds for store in stores]) != self._buckets[0]:
+            places: dict[Tensor, int] = {parameter: place for place, parameter in enumerate(self._model.parameters())}
+            buckets = [
+                GradientBucket(gradients, buffer, [index for index, _, _ in bucket.members])
+                for gradients in (store.gradients for store in stores)
+                if isinstance(gradients, FlatGradients)
+                for bucket, buffer in zip(gradients.layout.buckets, gradients.buffers, strict=True)
+            ]
+            buckets.sort(key=lambda b: -min(places.get(b.gradients.parameters[index], -1) for index in b.indices))
+            self._buckets = builds, buckets
+        return self._buckets[1]
+
+    def start(self, stores: Sequence[Store], count: int) -> None:
+        if self.may_start_early:
+            self._start(self.buckets(stores)[:count])
+
+    def _start(self, buckets: list[GradientBucket]) -> None:
+        for bucket in buckets[len(self._started) :]:
+            self._started.append(dist.all_reduce(bucket.buffer, async_op=True))
+
+    def abandon(self) -> None:
+        self._is_out_of_step |= bool(self._started)
+
     def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
+        self._start(self.buckets(stores))
         _, has_gradient = super().reduce(stores, total, touched)
         self._tally[0], self._uploaded = total, None
         dist.all_reduce(self._tally)
+        while self._started:
+            self._started.pop().wait()
         for store in stores:
-            store.gradients.all_reduce()
+            if isinstance(store.gradients, ShardedGradients):
+                store.gradients.all_reduce()
         return self._tally[0], has_gradient
 
     def with_flags(self, status: Tensor) -> Tensor:
@@ -100,8 +157,8 @@ class ShardedReducer(AllReducer):
     is_sharded = True
 
     def __init__(self, accelerator: Accelerator, model: nn.Module) -> None:
-        super().__init__(accelerator, None)
-        self._model, self.averaged_over, self.description = model, self.processes, "reduced by FSDP2"
+        super().__init__(accelerator, model, None)
+        self.averaged_over, self.description = self.processes, "reduced by FSDP2"
 
     def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         syncs = is_last or self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
@@ -112,4 +169,4 @@ def reducer_for(accelerator: Accelerator, model: nn.Module, ddp: DistributedData
     if accelerator.is_fsdp2:
         return ShardedReducer(accelerator, model)
     has_peers = accelerator.num_processes > 1 or ddp is not None
-    return AllReducer(accelerator, ddp) if has_peers else Reducer(accelerator.device)
+    return AllReducer(accelerator, model, ddp) if has_peers else Reducer(accelerator.device)

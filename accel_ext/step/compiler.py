@@ -19,6 +19,7 @@ from ..capture.audit import tensors_in
 from ..capture.inputs import Ragged
 from ..errors import CaptureError, in_one_line
 from ..precision.quantised import is_packed
+from .linear_pass import HandleOf, Rewritten
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
 from .types import StepStats
@@ -67,17 +68,34 @@ class Compiler:
         self.graph_breaks: dict[str, str] = {}
         self.recompiles: list[tuple[str, str]] = []
         self.region_counts: dict[str, int] = {}
+        self.rewrites_layers = False
+        self.joined_layers = self.tapped_layers = 0  # in the graphs, each of which serves many blocks
 
     @property
     def static_backend(self) -> str | None:
         """The backend, if it compiles a model's blocks, and first for the shapes that it is given."""
         return self.backend if self.region_counts and self.failure is None and not self._plugin.dynamic else None
 
-    def _compile_graph(self, graph: Any, inputs: Any) -> Any:
+    def _with_backend(self, graph: Any, inputs: Any) -> Any:
+        return _compat.compile_graph(graph, inputs, self.backend, self._plugin.mode, self._options)
+
+    def _with_layers_rewritten(self, handle_of: HandleOf | None, graph: Any, inputs: Any) -> Any:
+        with _compat.unobserved():
+            new = Rewritten(graph, inputs, handle_of)
+            arguments = new.arguments(inputs)
+        if not (new.joined or new.tapped):
+            return self._with_backend(graph, inputs)
+        kept = len(arguments) - new.added
+        compiled = self._with_backend(new.graph, [*arguments[:kept], *_compat.with_fixed_shapes(arguments[kept:])])
+        self.joined_layers += new.joined
+        self.tapped_layers += new.tapped
+        return lambda *given: compiled(*new.arguments(given))
+
+    def _compile_graph(self, build: Callable[[Any, Any], Any], graph: Any, inputs: Any) -> Any:
         """Never raises: an error here would stop a forward pass or an update half way."""
         if self.failure is None:
             try:
-                compiled = _compat.compile_graph(graph, inputs, self.backend, self._plugin.mode, self._options)
+                compiled = build(graph, inputs)
             except Exception as error:
                 if _compat.is_dynamo_signal(error):
                     raise
@@ -93,12 +111,13 @@ class Compiler:
     def _note_recompile(self, where: str, failure: Any) -> None:
         self.recompiles.append((where, str(failure.reason).strip().partition("\n")[0].partition("  #")[0]))
 
-    def _entry(self, key: Any, name: str, where: str, dynamic: bool | None) -> Callable[..., Any]:
+    def _entry(
+        self, key: Any, name: str, where: str, dynamic: bool | None, build: Callable[[Any, Any], Any] | None = None
+    ) -> Callable[..., Any]:
         if key not in self._compiled:
             on_recompile = functools.partial(self._note_recompile, where)
-            self._compiled[key] = _compat.dynamo_compile(
-                _own_entry_point(name), self._compile_graph, dynamic, on_recompile
-            )
+            backend = functools.partial(self._compile_graph, build or self._with_backend)
+            self._compiled[key] = _compat.dynamo_compile(_own_entry_point(name), backend, dynamic, on_recompile)
         return self._compiled[key]
 
     def _guarded(self, entry: Forward, function: Forward, is_ours: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,8 +141,14 @@ class Compiler:
             self._entry(function, function.__name__, location.of_function(location_of or function), dynamic)
         return functools.partial(self._guarded, self._compiled[function], function, location_of is None)
 
-    def forward_swaps(self, models: Sequence[nn.Module], captured: bool) -> list[Swap]:
-        """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled."""
+    def forward_swaps(
+        self, models: Sequence[nn.Module], captured: bool, handle_of: HandleOf | None = None
+    ) -> list[Swap]:
+        """Compiled `forward`s, to be set on the modules while the step runs. Their hooks stay uncompiled.
+
+        With `handle_of`, the gradients of their linear layers go straight to the buffers.
+        """
+        build = functools.partial(self._with_layers_rewritten, handle_of) if self.rewrites_layers else None
         swaps: dict[nn.Module, Callable[..., Any]] = {}
         self.region_counts = {}
         for model in filter(has_repeated_blocks, models):
@@ -131,7 +156,8 @@ class Compiler:
                 kind = type(region)
                 if region not in swaps:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
-                entry = self._entry(kind, kind.__name__, location.of_function(kind.forward), self._plugin.dynamic)
+                where = location.of_function(kind.forward)
+                entry = self._entry((kind, handle_of is None), kind.__name__, where, self._plugin.dynamic, build)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
                 if any(map(is_packed, region.parameters())) and any(p.requires_grad for p in region.parameters()):
                     swaps[region] = functools.partial(_with_input_gradient, swaps[region])

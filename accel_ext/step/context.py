@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..optim.gradients import Compile
 
 F = TypeVar("F", bound=Callable[..., Any])
+AddProduct = Callable[[Tensor, Tensor], None]
 
 
 class StepContext(NamedTuple):
@@ -20,8 +21,9 @@ class StepContext(NamedTuple):
     static_backend: str | None = None
     # From a loss's weight, about the gradient that its backward will start from.
     expected_gradient: Callable[[Tensor], Tensor] | None = None
-    # A parameter's fp32 gradient buffer, if the loss may add to it itself. The expected gradient is then exact.
-    claim_gradient: Callable[[Tensor], Tensor | None] = lambda parameter: None
+    # `add(left, right)` adds a product to this weight's fp32 gradient buffer, if the loss may do that itself. The
+    # second argument says whether it would in the forward pass, in which case the expected gradient is exact.
+    product_adder: Callable[[Tensor, bool], AddProduct | None] = lambda weight, in_forward: None
     # A parameter's current values in the dtype of autocast, if the step keeps them.
     half_copy: Callable[[Tensor], Tensor | None] = lambda parameter: None
     # What is entered here is left after backward.
@@ -37,6 +39,8 @@ class Promises(NamedTuple):
     compiles_itself: bool = False
     # It changes nothing about what the chunked loss returns, so the gradient that reaches that is known beforehand.
     is_the_chunked_loss: bool = False
+    # It never runs backward itself, so that a gradient can be sent to its buffer as soon as it is computed.
+    never_differentiates: bool = False
     # With a weight of zero its gradients are zero, and not the NaN of a mean over nothing.
     is_finite_without_weight: bool = False
     # Of the modules that it runs, the linear layers whose weights nothing writes to or differentiates by.

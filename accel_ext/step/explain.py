@@ -34,6 +34,10 @@ def compile_lines(mode: Mode, compiler: Compiler | None, graphs_built: int) -> I
     yield f"Compile: on, with {compiler.backend} ({mode.why}); {graphs_built} graphs so far."
     if compiler.region_counts:
         yield "  Compiled once per class: " + ", ".join(f"{n} x {name}" for name, n in compiler.region_counts.items())
+    if compiler.joined_layers:
+        yield "  Linear layers with the same input share one product."
+    if compiler.tapped_layers:
+        yield "  The gradients of linear layers go straight to their buffers."
     for where, reason in compiler.graph_breaks.items():
         yield f"  Graph break at {where}: {reason}. Fix: move that call out of the loss, or branch with torch.where."
     for where, reason in dict.fromkeys(compiler.recompiles):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import Swap
 from ..precision import bridges
+from .side_by_side import move_side_by_side, siblings
 from .window import Window
 
 
@@ -26,9 +27,9 @@ def _on_copies(call: Callable[..., Any], module: Any, *args: Any, **kwargs: Any)
     return call(twin if in_half else module, *args, **kwargs)
 
 
-def _add_gradient(buffer: Tensor, half: Tensor) -> None:
+def _add_gradient(buffer: Callable[[], Any], half: Tensor) -> None:
     if half.grad is not None:
-        buffer.add_(half.grad)
+        buffer().add_(half.grad)
         half.grad = None
 
 
@@ -47,6 +48,7 @@ class HalfCopies:
         usable = self._dtype is not None and all(map(bridges.has_own_forward, modules[1:]))
         self._modules, self._layers = modules, list(filter(self._suits, layers)) if usable else []
         self._make([])
+        self._has_seen_hooks = False
 
     def _make(self, layers: Sequence[nn.Module]) -> None:
         self._copy_of: dict[Tensor, Tensor] = {}
@@ -56,6 +58,9 @@ class HalfCopies:
             copies = {name: self._copy(master) for name, master in layer.named_parameters(recurse=False)}
             vars(twin)[_compat.PARAMETERS] = {"bias": None, **copies}
         self._masters, self._copies = list(self._copy_of), list(self._copy_of.values())
+        self.master_of = dict(zip(self._copies, self._masters, strict=True))
+        for weights in siblings(self._modules, self.get) if layers else ():
+            move_side_by_side(weights)
         self._first_rows = [master.detach()[0] for master in self._masters if master.ndim == 2]
         self._versions: list[int] | None = None
         self._sample: Tensor | None = None
@@ -80,7 +85,7 @@ class HalfCopies:
     def _copy(self, master: Tensor) -> Tensor:
         if master not in self._copy_of:
             half = self._copy_of[master] = nn.Parameter(torch.empty_like(master, dtype=self._dtype))
-            buffer: Any = self._window.buffer_of(master)
+            buffer = functools.partial(self._window.buffer_of, master)
             half.register_post_accumulate_grad_hook(functools.partial(_add_gradient, buffer))
         return self._copy_of[master]
 
@@ -106,8 +111,9 @@ class HalfCopies:
             self._cast()
 
     def before_micro_batch(self, hooks_may_have_changed: bool) -> None:
-        if hooks_may_have_changed:
+        if hooks_may_have_changed or not self._has_seen_hooks:
             self._follow_hooks()
+            self._has_seen_hooks = True
         if self._masters and self._window.accumulates:
             versions = list(map(_compat.version_of, self._masters))
             if self._window.calls == 0 or versions != self._versions or not self._lasts_a_window:

@@ -16,8 +16,10 @@ from ..capture.python_state import PythonState
 from ..optim.loop import StockLoop
 from ..precision import bridges
 from .compiler import Compiler
-from .context import StepContext, promises_of, running
+from .context import AddProduct, StepContext, promises_of, running
+from .direct import DirectGradients
 from .half_copies import HalfCopies
+from .overlap import Overlap
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
 
@@ -72,13 +74,17 @@ class MicroBatch:
         window: Window,
         compiler: Compiler | None,
         captured: bool,
+        pause: Callable[[Callable[[], None]], None],
     ) -> None:
         self._accelerator, self._loop, self._window = accelerator, loop, window
         self._loss_fn, self._promises, self.where = loss_fn, promises_of(loss_fn), location.of_function(loss_fn)
         self.model, self._compiler, self._captured = model, compiler, captured
         self._casts = getattr(accelerator.autocast_handler, "enabled", True)
         self.copies = HalfCopies(window, loop.precision.autocast_dtype if self._casts else None)
+        self.direct = DirectGradients(window, self.copies)
+        self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
+        self._is_direct = False
         self.ran = False  # a replay does not set it
         self.verified = False
         self.window_is_whole = True  # false while a backward pass is half done
@@ -91,6 +97,19 @@ class MicroBatch:
         self._forwards: list[Swap] | None = None
         self._others = () if self._window.reducer.is_sharded else others
         self.copies.survey(state.modules, self._promises.untouched_layers(state.modules))
+        self.direct.survey(state.modules)
+
+    def follow_hooks(self) -> None:
+        """Before a micro-batch, if the hooks may have changed."""
+        promises = self._promises
+        is_direct = self._compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
+        if (is_direct := is_direct and self.direct.is_possible()) != self._is_direct:
+            self._is_direct, self._forwards = is_direct, None
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether products write their gradients straight to the buffers."""
+        return self._is_direct
 
     def verify(self) -> None:
         """After the first one: check that the optimizers hold the model that the loss ran."""
@@ -128,9 +147,11 @@ class MicroBatch:
     def _surroundings(self, batch: Batch, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
-            self._forwards = compiler.forward_swaps(self._roots, self._captured)
+            handle_of = self.direct.handle_of if self._is_direct else None
+            self._forwards = compiler.forward_swaps(self._roots, self._captured, handle_of)
+            self._forwards += self.direct.embedding_swaps() if self._is_direct else []
         backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
-        context = StepContext(compiler, backend, self._expected_gradient, self._claim_gradient, self.copies.get, stack)
+        context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, self.copies.get, stack)
         with (
             running(context if real else None),
             swapped(self.copies.swaps() if real else ()),
@@ -147,12 +168,14 @@ class MicroBatch:
             return window.scale * window.share(weight.to(window.total))
         return window.scale / window.size  # the loss may return another weight
 
-    def _claim_gradient(self, parameter: Tensor) -> Tensor | None:
-        buffer = self._window.buffer_of(parameter) if self._promises.is_the_chunked_loss else None
-        if buffer is None or parameter.dtype != torch.float32 or _compat.has_gradient_hooks(parameter):
+    def _product_adder(self, weight: Tensor, in_forward: bool) -> AddProduct | None:
+        may = self._promises.is_the_chunked_loss if in_forward else self._is_direct
+        if not may or weight.dtype != torch.float32 or _compat.has_gradient_hooks(weight):
             return None
-        self.window_is_whole = False
-        return buffer
+        if (sink := self.direct.sink_of([weight])) is None:
+            return None
+        self.window_is_whole &= not in_forward
+        return sink.add
 
     def _compiled_for(self, loss_fn: LossFunction, batch: Batch) -> LossFunction:
         if self._compiler is None:
@@ -164,12 +187,14 @@ class MicroBatch:
 
     def evaluate(self, batch: Batch, loss_fn: LossFunction | None, state: PythonState) -> WeightedLoss:
         """The forward pass alone, compiled, in whatever mode the models are. The window is not touched."""
+        never_differentiates = promises_of(loss_fn or self._loss_fn).never_differentiates
         compiler, loss_fn = self._compiler, self._compiled_for(loss_fn or self._loss_fn, batch)
+        handle_of = self.direct.handle_of if self._is_direct and never_differentiates else None
         with (
             running(StepContext(compiler)),
             swapped(_module_swaps(state.modules)),
             _for_ragged(batch, state.roots),
-            swapped(compiler.forward_swaps(state.roots, self._captured) if compiler else []),
+            swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),
             torch.no_grad(),
             self._autocast(),
@@ -189,7 +214,7 @@ class MicroBatch:
         window.loss_scale.latch(window.scale, window.total)
         self.copies.inside_micro_batch()
         for store in window.stores:
-            store.gradients.before_forward()
+            store.gradients.before_forward(window.overwrites)
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
         with self._surroundings(batch, real=True), torch.enable_grad():
             with self._autocast():
@@ -204,9 +229,12 @@ class MicroBatch:
             self.window_is_whole = False
             for store in window.stores:
                 store.gradients.before_backward()
-            with self._ignored_if_weightless(weight), self._others_untouched():
+            may_overlap = self._captured or window.reducer.may_start_early
+            overlap = self._overlap.during_backward(loss) if may_overlap else contextlib.nullcontext()
+            with self._ignored_if_weightless(weight), self._others_untouched(), overlap:
                 loss.backward(window.seed(weight).to(loss.device))
         loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
+        self.direct.after_backward()
         touched = [store.gradients.after_backward() for store in window.stores]
         return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched
 

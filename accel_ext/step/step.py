@@ -21,13 +21,15 @@ from ..optim.updater import Updater
 from ..precision.layout import add_memory_advice
 from ..precision.manager import parameters_of
 from . import arguments, explain
+from .aftermath import Aftermath
 from .compiler import Compiler
 from .context import promises_of
 from .edits import EditWatcher
 from .microbatch import MicroBatch
 from .modes import resolve_modes
+from .side_by_side import move_frozen_weights
 from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
-from .window import Window, active_loader_has_ended
+from .window import Result, Window, active_loader_has_ended
 
 T = TypeVar("T")
 
@@ -46,6 +48,7 @@ class Step:
     """
 
     _window_class = Window
+    _updates_after_the_last = False  # whether `update` always follows `accumulate(last=True)` at once
 
     def __init__(
         self,
@@ -85,10 +88,20 @@ class Step:
 
         stores = [optimizer.store for optimizer in self._optimizers]
         self._window = self._window_class(Updater(stores, reducer, max_grad_norm), loop.scale, device)
-        self._micro_batch = MicroBatch(accelerator, loop, loss_fn, model, self._window, self._compiler, captures.on)
+        self._micro_batch = MicroBatch(
+            accelerator, loop, loss_fn, model, self._window, self._compiler, captures.on, self._graphs.pause
+        )
         all_optimizers = _compat.prepared(accelerator, "optimizers")
+        # Under accumulation, a first micro-batch that overwrites would need a second graph for each shape.
+        window, micro_batch = self._window, self._micro_batch
+        window.may_overwrite = lambda: micro_batch.is_direct and not (captures.on and window.accumulates)
+        if self._compiler is not None and not reducer.is_sharded:
+            self._compiler.rewrites_layers = True
+            move_frozen_weights(model, set(parameters_of(all_optimizers)))
         self._edits = EditWatcher(loss_fn, model, loop.precision, self._optimizers, all_optimizers, captures.on)
-        self._skips = SkipCounter()
+        self._skips, self._has_surveyed = SkipCounter(), False
+        self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
+        self.learning_rate: float | None = None  # of the first parameter group, in the last update
         self._recent: list[tuple[Batch, Tensor | None]] = []  # batches and their losses, for a diagnosis
 
     def __call__(self, batch: Batch, *, last: bool = False) -> StepOutput:
@@ -96,7 +109,7 @@ class Step:
         state = self._accelerator.gradient_state
         last = last or self._window.calls + 1 >= state.num_steps
         last = last or (state.sync_with_dataloader and active_loader_has_ended(state))
-        loss, metrics = self._accumulate(batch, last)
+        loss, metrics = self._accumulate(batch, last, closes=last)
         if last:
             return StepOutput(loss, metrics, True, *self._update())
         self._window.keep_open()
@@ -107,7 +120,7 @@ class Step:
 
         A window takes at most `gradient_accumulation_steps` micro-batches. FSDP2 must be told which is the `last`.
         """
-        loss, metrics = self._accumulate(batch, last)
+        loss, metrics = self._accumulate(batch, last, closes=last and self._updates_after_the_last)
         self._window.keep_open()
         return StepOutput(loss, metrics, updated=False)
 
@@ -124,6 +137,8 @@ class Step:
         Call `model.eval()` first, as with any evaluation, and `model.train()` afterwards. `loss_fn` replaces the
         step's own loss, and with it the default `prepare_batch`.
         """
+        if self._compiler is not None and not self._has_surveyed:
+            self._follow_edits()  # so that training can use what this compiles
         return self._micro_batch.evaluate(self._prepared(batch, loss_fn), loss_fn, self._edits.python_state)
 
     def _prepared(self, batch: Batch, loss_fn: LossFunction | None = None) -> Batch:
@@ -134,24 +149,25 @@ class Step:
             batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), batch)
         return batch
 
-    def _accumulate(self, batch: Batch, last: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
         accelerator, window, micro_batch, graphs = self._accelerator, self._window, self._micro_batch, self._graphs
         if window.calls and window.is_full and window.calls >= accelerator.gradient_state.num_steps:
             raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
         batch = self._prepared(batch)
         micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
         try:
-            if change := self._edits.change():
-                micro_batch.survey(self._edits.python_state, self._shielded_weights())
-            graphs.note_change(change)
+            window.reducer.may_start_early = closes and window.reducer.processes > 1
+            if window.reducer.may_start_early:
+                window.follow_hyperparameters()  # buffers cannot be rebuilt once their all-reduce has begun
+            hooks_may_have_changed = self._follow_edits()
             window.open(accelerator.gradient_state.num_steps, (optimizer.store for optimizer in self._loop.optimizers))
             accelerator.gradient_state.sync_gradients = last
             # A whole window is kept only if it may be skipped: in fp16, or after a skip.
             kept = window.calls and (self._skips.in_a_row or window.loss_scale.is_dynamic)
             self._recent = [*(self._recent if kept else ()), (batch, None)]
-            micro_batch.copies.before_micro_batch(hooks_may_have_changed=change is not None or not self._modes[1].on)
+            micro_batch.copies.before_micro_batch(hooks_may_have_changed)
             with window.reducer.before_micro_batch(last):
-                loss, metrics, touched = graphs.run(micro_batch, batch, window.size)
+                loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
         except BaseException as error:
             self._after_error(error, discard=graphs.replaying or not micro_batch.window_is_whole)
             raise
@@ -161,36 +177,47 @@ class Step:
         if counter is not None and self.stats.captures > captures:
             graphs.note_counter(counter)
         window.add(touched)
+        self._aftermath.settle()  # the device has work now, and has finished the last update
         if not micro_batch.verified:
             micro_batch.verify()
         self._recent[-1] = batch, (loss := loss.clone())
         return loss, map_tensors(Tensor.clone, metrics)
+
+    def _follow_edits(self) -> bool:
+        """Returns whether the hooks may have changed. Only a captured step watches those."""
+        if change := self._edits.change():
+            self._micro_batch.survey(self._edits.python_state, self._shielded_weights())
+            self._has_surveyed = True
+        self._graphs.note_change(change)
+        if hooks_may_have_changed := change is not None or not self._modes[1].on:
+            self._micro_batch.follow_hooks()
+        return hooks_may_have_changed
 
     def _shielded_weights(self) -> list[Tensor]:
         """The trainable weights whose `grad` a micro-batch leaves as it was."""
         return self._edits.other_weights()
 
     def _update(self) -> tuple[Tensor, Tensor]:
-        copies = self._micro_batch.copies
+        window, aftermath = self._window, self._aftermath
         try:
-            outcome = self._window.update(self._graphs, self._compiler, copies.went_stale())
+            alarm, may_wait = self._micro_batch.copies.went_stale(), aftermath.may_wait(window.device)
+            outcome = window.update(self._graphs, self._compiler, alarm, may_wait)
         except BaseException as error:
-            self._window.discard()
+            window.discard()
             self._after_error(error, discard=False)
             raise
         self._loop.precision.updates_made = True
-        for optimizer in self._optimizers:
-            optimizer.set_skipped(not outcome.applied)
-            _compat.mark_optimizer_stepped(optimizer)
-        for scheduler in self.schedulers if outcome.applied else ():
-            scheduler.step()
-        self._window.reducer.after_update()
+        self.learning_rate = self._optimizers[0].param_groups[0].get("lr")
+        window.reducer.after_update()
+        aftermath.follow(outcome)
         if self._compiler is not None:
             self._compiler.check()
-        if outcome.alarmed:
-            copies.distrust()
-        self._skips.record(outcome.overflowed, outcome.scale, self._window.loss_scale, self._diagnose)
         return outcome.grad_norm, outcome.skipped
+
+    def _judge(self, result: Result) -> None:
+        if result.alarmed:
+            self._micro_batch.copies.distrust()
+        self._skips.record(result.overflowed, result.scale, self._window.loss_scale, self._diagnose)
 
     def _after_error(self, error: BaseException, discard: bool) -> None:
         if discard:
@@ -203,7 +230,8 @@ class Step:
         state = self._edits.python_state
         # cuDNN keeps a random state of its own for a recurrent layer's dropout, which cannot be put back.
         in_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout and m.training for m in state.modules)
-        return StepState(gradients, norm_statistics(state), not (in_cudnn and self._window.device.type == "cuda"))
+        can_be_undone = not (in_cudnn and self._window.device.type == "cuda")
+        return StepState(gradients, norm_statistics(state), can_be_undone, self._window.overwrites)
 
     def run_aside(self, function: Callable[[], T], *, may_repeat: bool = True) -> T:
         """Call `function`, such as an evaluation, in the GPU memory that the step's graphs keep between steps.
@@ -261,9 +289,11 @@ class Step:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the open window and the count of skips. `Accelerator.save_state` saves it for you."""
+        self._aftermath.settle()
         return {"window": self._window.state_dict(), "skips": self._skips.in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned. `Accelerator.load_state` calls this for you."""
+        self._aftermath.settle()
         self._window.load_state_dict(state["window"])
         self._skips.in_a_row = state["skips"]

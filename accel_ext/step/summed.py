@@ -33,6 +33,7 @@ class SummedWindow(Window):
     def open(self, accumulation: int, all_stores: Iterable[Store]) -> None:
         super().open(self.accumulation, all_stores)
         self.adopt_gradients()  # the loop may have run a backward pass of its own
+        self.clears_gradients |= not self.calls and any(self.touched)
 
     @property
     def is_full(self) -> bool:
@@ -64,13 +65,13 @@ class SummedWindow(Window):
         self.keep_open()
         return verdict.status[0]
 
-    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None) -> Outcome:
+    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None, may_wait: bool) -> Outcome:
         if not self.is_settled:
-            return super().update(runner, compiler, alarm)
+            return super().update(runner, compiler, alarm, may_wait)
         self.is_settled, touched, alone = False, self.touched, Reducer(self.device)
-        swaps = {"_updater": Updater(self.stores, alone), "reducer": alone, "clears_gradients": False}
+        swaps = {"_updater": Updater(self.stores, alone), "reducer": alone, "keeps_gradients": True}
         with swapped((self, name, value) for name, value in swaps.items()):
-            outcome = super().update(Runner(StepStats()), compiler, alarm)
+            outcome = super().update(Runner(StepStats()), compiler, alarm, may_wait)
         for store, mask in zip(self.stores, touched, strict=True):
             store.gradients.show(mask)
         return outcome
@@ -81,6 +82,7 @@ class SummedStep(Step):
 
     _window: SummedWindow
     _window_class = SummedWindow
+    _updates_after_the_last = True
     _factor = 1.0
 
     def _shielded_weights(self) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """One accumulation window: how much each micro-batch counts, which parameters have a gradient, and its update."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from .. import _compat
 from ..capture.runner import Runner
+from ..optim.gradients import FlatGradients
+from ..optim.products import Place
 from ..optim.scale import LossScale
 from ..optim.store import Store
 from ..optim.updater import Updater
@@ -29,33 +32,51 @@ def active_loader_has_ended(gradient_state: GradientState) -> bool:
     return any(loader.end_of_dataloader for loader in islice(active, 1))
 
 
-class Outcome(NamedTuple):
-    """What became of a window. The first two stay on the device, and the rest have been read from it."""
+class Result(NamedTuple):
+    """What the host reads about an update."""
 
-    grad_norm: Tensor
-    skipped: Tensor
     applied: bool
     overflowed: bool
     scale: float
     alarmed: bool
 
 
+class Outcome(NamedTuple):
+    """What became of a window. The tensors stay on the device. If it `is_unread`, `read` may wait for the device."""
+
+    grad_norm: Tensor
+    skipped: Tensor
+    read: Callable[[], Result]
+    is_unread: bool
+
+
+def sent_to_the_host(status: Tensor) -> Callable[[], list[float]]:
+    """Reading the tensor itself would also wait for all that has been launched since."""
+    if not status.is_cuda:
+        return status.tolist
+    copy = torch.empty_like(status, device="cpu", pin_memory=True).copy_(status, non_blocking=True)
+    copied = torch.cuda.current_stream(status.device).record_event()
+    return lambda: copied.synchronize() or copy.tolist()
+
+
 class Window:
     """The window's total weight is unknown until it closes. So each backward starts from `weight / reference`,
     which is near 1 and safe in fp16, and the update divides by the sum of those shares."""
 
-    clears_gradients = True  # in the update's own pass over them
+    keeps_gradients = False  # after the update, for the user to see
 
     def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
         self._updater, self.stores, self.reducer = updater, updater.stores, updater.reducer
         self.loss_scale, self.device = loss_scale, device
         self.calls = 0
+        self.clears_gradients = True  # in the update's own pass over them
         self.size = 1  # micro-batches on all processes in a full window
         self.touched = [0] * len(self.stores)
         self.total = torch.zeros((), dtype=torch.float32, device=device)
         self.reference = torch.ones_like(self.total)
         self.scale = torch.ones_like(self.total)  # the loss scale at the first micro-batch
         self._has_reference = False
+        self.may_overwrite: Callable[[], bool] = lambda: False  # whether a first micro-batch can replace old gradients
 
     def _shares_weights_with(self, other: Store) -> bool:
         return not set(other.parameters).isdisjoint(p for store in self.stores for p in store.parameters)
@@ -71,10 +92,20 @@ class Window:
         if self.calls:
             return self.adopt_gradients()
         self.size = accumulation * self.reducer.processes
-        for store in self.stores:
+        self.clears_gradients = not self.may_overwrite()
+        for store in self.stores if self.clears_gradients else ():
             if store.holds_old_gradients:
                 store.gradients.zero()
                 store.holds_old_gradients = False
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether the coming micro-batch is to take the buffers as holding old gradients."""
+        return not (self.calls or self.clears_gradients)
+
+    def follow_hyperparameters(self) -> None:
+        for store, touched in zip(self.stores, self.touched, strict=True):
+            store.follow_hyperparameters(touched)
 
     def adopt_gradients(self) -> None:
         """In mid-window the user can see `p.grad`, and may have changed it."""
@@ -92,6 +123,12 @@ class Window:
         """Where this parameter's gradient accumulates, if that is a fixed place."""
         buffers = (store.gradients.buffer_of(parameter) for store in self.stores)
         return next((buffer for buffer in buffers if buffer is not None), None)
+
+    def place_of(self, parameter: Tensor) -> Place | None:
+        for store in self.stores:
+            if isinstance(store.gradients, FlatGradients) and parameter in store.gradients.index_of:
+                return store.gradients, store.gradients.index_of[parameter]
+        return None
 
     def share(self, weight: Tensor | None) -> Tensor:
         if self.size == 1:  # the window's whole weight is known
@@ -132,34 +169,54 @@ class Window:
             if store.gradients.shown != touched:
                 store.gradients.show(touched)
 
-    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None) -> Outcome:
-        """Take the gradients through every stage of the updater, and close. `alarm` is a flag to read on the way."""
-        updater = self._updater
+    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None, may_wait: bool) -> Outcome:
+        """Take the gradients through every stage of the updater, and close. `alarm` is a flag to read on the way.
+
+        With `may_wait`, the result is left unread if the optimizers need nothing from it.
+        """
+        updater, clear = self._updater, self.clears_gradients and not self.keeps_gradients
         total, has_gradient = updater.reduce(self.total, self.touched)
 
         def on_device() -> Tensor:
             with torch.no_grad(), compiler.active() if compiler else contextlib.nullcontext():
                 verdict = updater.judge(total, has_gradient, self.scale, compiler)
-                updater.apply(verdict, compiler, clear=self.clears_gradients)
+                updater.apply(verdict, compiler, clear)
                 # An overflow that the reference caused is no reason to lower the scale.
                 self.loss_scale.move(lambda: verdict.overflowed * ~self._recalibrate(total), verdict.status[3])
                 self.total.zero_()
                 return self.reducer.with_flags(verdict.status)
 
-        status = runner.run_update(on_device, (*(store.builds for store in self.stores), self.loss_scale.settings()))
+        settings = *(store.builds for store in self.stores), self.loss_scale.settings(), clear
+        status = runner.run_update(on_device, settings)
         status = status.clone() if alarm is None else torch.cat([status, alarm.to(status).reshape(1)])
-        _, skipped, overflowed, scale, *flags = status.tolist()  # the step's one read from the device
-        alarmed = alarm is not None and bool(flags.pop())
-        touched = self.reducer.touched_anywhere(self.stores, self.touched, flags)
-        updater.finish(touched, bool(skipped), self.clears_gradients)
+        is_unread = may_wait and all(map(self._needs_no_result, self.stores, self.touched))
+        numbers = functools.cache(sent_to_the_host(status) if is_unread else status.tolist)  # the step's one read
+
+        def read() -> Result:
+            _, skipped, overflowed, scale, *flags = numbers()
+            return Result(not skipped, bool(overflowed), scale, alarm is not None and bool(flags[-1]))
+
+        if is_unread:
+            updater.finish(self.touched, False, clear)
+        else:
+            touched = self.reducer.touched_anywhere(self.stores, self.touched, numbers()[4:])
+            updater.finish(touched, not read().applied, clear)
+        for store in self.stores:
+            store.holds_old_gradients = not clear
         self._close()
-        return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale, alarmed)
+        return Outcome(status[0], status[1].bool(), read, is_unread)
+
+    def _needs_no_result(self, store: Store, touched: int) -> bool:
+        """Its update runs on the device, and every parameter that may have had one shows its state already."""
+        mask = touched if self.reducer.processes == 1 else (1 << len(store.parameters)) - 1
+        return store.fused is not None and store.fused.has_published(mask)
 
     def _close(self) -> None:
         self.calls, self.touched = 0, [0] * len(self.stores)
         self.keep_open()
 
     def discard(self) -> None:
+        self.reducer.abandon()
         self.total.zero_()
         for store in self.stores:
             store.gradients.zero()

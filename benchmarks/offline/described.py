@@ -21,6 +21,7 @@ from accel_ext import _compat
 from accel_ext.capture.audit import tensors_in
 from accel_ext.capture.check import Reading
 from accel_ext.causal_lm import attention, block_attention, joined_attention, probe
+from accel_ext.step import linear_operators
 
 aten = torch.ops.aten
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm")
@@ -66,6 +67,9 @@ class BytesMoved(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is linear_operators.add_to_sink:
+            with self:  # the products inside it are what counts
+                return linear_operators.add_by_handle(*args)
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__ if _compat.is_operator(func) else "empty"
         inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key != "out"})
@@ -76,6 +80,10 @@ class BytesMoved(_compat.TorchDispatchMode):
         outputs = [*written, *(x for x in tensors_in(result) if _compat.storage_id(x) not in known)]
         if name in _OVERWRITES or name.endswith("_like"):
             inputs = tensors_in(args[1:])
+        if name == "index_add_":  # it reads and writes only the rows that it adds to
+            inputs, outputs = [args[3], args[3]], [args[3]]
+        if kwargs.get("beta") == 0:
+            inputs = inputs[1:]
         if name == "_fused_adamw_":  # it declares the gradients as written, and does so only when it unscales them
             outputs = tensors_in(args[0], args[2], args[3])
         kind = "products" if name in _PRODUCTS else "attention" if "attention" in name else "other"

@@ -1,6 +1,7 @@
 """What each rank runs. One launch serves many checks, because starting the processes takes longer than they do."""
 
 import functools
+import gc
 import itertools
 import json
 import sys
@@ -19,6 +20,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 
 from accel_ext import Accelerator, CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
+from accel_ext.optim import flat
 from tests.quantised import quantised_lm, trainable, with_lora
 from tests.support import (
     CAPTURE,
@@ -85,6 +87,41 @@ def equals_one_process(mode, precision, layout, moments="auto"):
     if layout == "fp32":
         assert_same(accelerator.get_state_dict(model), reference, tolerance / 10)
     assert_ranks_agree(accelerator.get_state_dict(model))
+
+
+def buckets_start_during_backward(mode):
+    """The trace has each all-reduce, and the embedding's gradient, which is the last that backward makes."""
+
+    def train(overlaps):
+        accelerator = accelerator_on(DEVICE, gradient_accumulation_steps=2)
+        model = tiny_lm(tie_word_embeddings=True, num_hidden_layers=3)
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, **MODES[mode])
+        batches = token_batches(8, device=DEVICE, seed=dist.get_rank())
+        for first, last in zip(batches[::2], batches[1::2], strict=True):
+            with torch.profiler.profile() as profile:
+                step(first)
+                step(last) if overlaps else (step.accumulate(last, last=True), step.update())
+        names = [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+        ends = [i for i, name in enumerate(names) if name in ("aten::embedding_dense_backward", "aten::index_add_")]
+        starts = [i for i, name in enumerate(names) if name == "c10d::allreduce_"]
+        assert (step.stats.replays > 0) == MODES[mode]["capture"] and len(starts) == 5  # and one for the weight
+        return weights(model), sum(start < max(ends, default=0) for start in starts)
+
+    with mock.patch.object(flat, "_BUCKET_LIMITS", (9_400, 9_400)):
+        (found, early), (expected, late) = train(overlaps=True), train(overlaps=False)
+    assert DEVICE == "cuda" or (early, late) == (3, 0)  # a CUDA graph's kernels have no names in this trace
+    assert_same(found, expected, 0 if DEVICE == "cpu" else 1e-5)
+
+
+def an_error_after_a_bucket_was_sent_is_final():
+    accelerator, model = accelerator_on(DEVICE), tiny_lm()
+    with mock.patch.object(flat, "_BUCKET_LIMITS", (9_400, 9_400)):
+        step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), capture=False)
+        model.get_input_embeddings().weight.register_hook(lambda gradient: 1 / 0)
+        for error in (ZeroDivisionError, RuntimeError):
+            with pytest.raises(error, match=r"division|resume from a checkpoint"):
+                step(token_batches(1, device=DEVICE)[0])
 
 
 def qlora_equals_one_process_and_resumes(folder):
@@ -296,6 +333,8 @@ def checks(suite, folder):
         found += [partial(stock_loop_before_and_after_a_step, layout, "int8") for layout in ("fp32", "compact")]
         found += [partial(equals_one_process, "capture", "bf16", "compact", "int8")]
         found += [partial(ranks_that_differ_neither_hang_nor_drift), partial(unfrozen_weight_is_reduced_or_refused)]
+        found += [partial(buckets_start_during_backward, mode) for mode in ("eager", "capture", "both")]
+        found += [partial(an_error_after_a_bucket_was_sent_is_final)]
         found += [partial(prepared_schedule_keeps_accelerates_rule)]
         make = partial(accelerator_on, DEVICE, "fp16", gradient_accumulation_steps=3)
     else:
@@ -342,6 +381,7 @@ def main():
         return train_with_the_profile(folder)
     rank, results = accelerator_on(DEVICE).process_index, {}
     for name, check in checks(suite, folder).items():
+        gc.freeze()  # as in conftest.py
         try:
             check()
             results[name] = None

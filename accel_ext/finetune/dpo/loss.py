@@ -31,7 +31,13 @@ def dpo_loss(
     reverse = label_smoothing if loss_type == "sigmoid" else -label_smoothing / (1 - 2 * label_smoothing)
 
     @promising(
-        Promises(reads_no_python_state=True, compiles_itself=True, is_finite_without_weight=True, prepare_batch=unpad)
+        Promises(
+            reads_no_python_state=True,
+            compiles_itself=True,
+            never_differentiates=True,
+            is_finite_without_weight=True,
+            prepare_batch=unpad,
+        )
     )
     def loss(model: nn.Module, batch: Batch) -> WeightedLoss:
         logprobs = side_logprobs(model, batch)  # [2 * pairs]

@@ -35,7 +35,7 @@ from .loss import side_logprobs
 
 _FORMAT = 1
 _CHECKSUM_BYTES = 32
-_SCORING = Promises(compiles_itself=True, prepare_batch=unpad)
+_SCORING = Promises(compiles_itself=True, never_differentiates=True, prepare_batch=unpad)
 
 
 @promising(_SCORING)

@@ -1,0 +1,69 @@
+"""Starting the all-reduce of each bucket of gradients as soon as backward has finished with it."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .direct import DirectGradients
+from .window import Window
+
+# Any other function of Python's might run a backward pass of its own, as reentrant checkpointing does, or communicate.
+_PLAIN_FUNCTIONS = ("torch._functorch.", "accel_ext.", "bitsandbytes.")
+
+
+def _leaves_of(loss: Tensor) -> list[Any] | None:
+    """The autograd nodes that will each hand over one gradient. `None` if the graph may hide some."""
+    leaves, seen, waiting = [], set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if (kind := _compat.python_function_of(node)) and not kind.__module__.startswith(_PLAIN_FUNCTIONS):
+            return None
+        leaves += [node] if hasattr(node, "variable") else []
+        waiting += [following for following, _ in node.next_functions]
+    return leaves
+
+
+class Overlap:
+    """`pause(callback)` has the runner call back at this point of backward, in this run and in its replays."""
+
+    def __init__(self, window: Window, direct: DirectGradients, pause: Callable[[Callable[[], None]], None]) -> None:
+        self._window, self._direct, self._pause = window, direct, pause
+
+    @contextlib.contextmanager
+    def during_backward(self, loss: Tensor) -> Iterator[None]:
+        reducer, stores = self._window.reducer, self._window.stores
+        buckets = reducer.buckets(stores)
+        is_hooked = (_compat.has_hooks_after_accumulation(p) for store in stores for p in store.parameters)
+        if len(buckets) < 2 or any(is_hooked) or (leaves := _leaves_of(loss)) is None:
+            yield
+            return
+        turn_of = {(b.gradients, index): turn for turn, b in enumerate(buckets) for index in b.indices}
+        missing: Counter[int] = Counter()
+        done = 0
+
+        def arrived(turns: list[int], *_: object) -> None:
+            nonlocal done
+            missing.subtract(turns)
+            before = done
+            while done < len(buckets) - 1 and not missing[done]:  # the last is left for the update to start
+                buckets[done].gradients.complete(buckets[done].indices)
+                done += 1
+            if done > before:
+                self._pause(functools.partial(reducer.start, stores, done))
+
+        with contextlib.ExitStack() as stack:
+            for leaf in leaves:
+                turns = [turn_of[place] for place in self._direct.places_behind(leaf.variable)]
+                missing.update(turns)
+                stack.enter_context(leaf.register_hook(functools.partial(arrived, turns)))
+            # A CUDA graph must be ended by the thread that began it.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            yield

@@ -1,0 +1,54 @@
+"""Laying the weights of neighbouring linear layers side by side in memory, so that one product can use them all."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from ..optim.flat import as_one_matrix, hide_shared_storage
+from .regions import has_repeated_blocks
+
+
+def _linear(module: nn.Module) -> nn.Linear | None:
+    layer = getattr(module, "base_layer", module)  # peft wraps it
+    return layer if type(layer) is nn.Linear else None
+
+
+def siblings(modules: Sequence[nn.Module], chosen: Callable[[Tensor], Tensor | None]) -> Iterator[list[Tensor]]:
+    """Of the linear layers in one module that take inputs of one width: what `chosen` gives for their weights."""
+    seen: set[Tensor] = set()
+    for module in modules:
+        groups: dict[tuple[object, ...], list[Tensor]] = {}
+        for layer in filter(None, map(_linear, module.children())) if _linear(module) is None else ():
+            if (weight := chosen(layer.weight)) is not None and weight not in seen and weight.is_contiguous():
+                seen.add(weight)
+                groups.setdefault((layer.in_features, weight.dtype, weight.device), []).append(weight)
+        yield from (group for group in groups.values() if len(group) > 1)
+
+
+@torch.no_grad()
+def move_side_by_side(weights: list[Tensor]) -> None:
+    if as_one_matrix(weights) is None:
+        for weight, place in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
+            weight.data = place
+
+
+def move_frozen_weights(model: nn.Module, held: Container[Tensor]) -> None:
+    """Those under an adapter, for one. An optimizer lays out the weights that it holds itself."""
+    addresses = Counter(tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_sparse)
+
+    def if_free(weight: Tensor) -> Tensor | None:
+        is_plain = isinstance(weight, nn.Parameter) and type(weight.detach()) is Tensor and _compat.has_values(weight)
+        is_free = is_plain and not weight.requires_grad and weight not in held and addresses[weight.data_ptr()] == 1
+        return weight if is_free else None
+
+    modules, moved = list(model.modules()), set()
+    for weights in siblings(modules, if_free) if has_repeated_blocks(model) else ():
+        move_side_by_side(weights)
+        moved.update(weights)
+    for module in modules:
+        owns_one = not moved.isdisjoint(module.parameters(recurse=False))
+        if owns_one and not _compat.has_state_dict_hook(module, hide_shared_storage):
+            module.register_state_dict_post_hook(hide_shared_storage)
