@@ -48,7 +48,7 @@ def run(compile: str, capture: str) -> dict[str, Any]:
         "after": f"{final['eval_loss']:.6f}",
         "tokens/s": round(median(update["tokens_per_second"] for update in updates[WARM_UP:])),
         "time inside the step": f"{sum(end - start for start, end in steady) / (steady[-1][1] - steady[0][0]):.1%}",
-        "ms between steps": f"{median(b[0] - a[1] for a, b in pairwise(steady)) * 1e3:.1f}",
+        "ms between steps": f"{median(b[0] - a[1] for a, b in pairwise(steady)) * 1e3:.2f}",
     }
 
 

@@ -89,11 +89,10 @@ class Loader:
 
     def updates(self, start: Position) -> Generator[Update, None, None]:
         """Yield updates from `start` on, epoch after epoch, without end."""
-        prepared = self._host_updates(start)
-        # While the host waits for a GPU it has time to spare. On CPU a thread would take that time from the step.
-        with closing(read_ahead(prepared) if self._on_gpu else prepared) as updates:
+        stays = self.device is None or self.device.type == "cpu"
+        with closing(read_ahead(self._host_updates(start))) as updates:
             for update in updates:
-                yield replace(update, batches=list(map(self._to_device, update.batches)))
+                yield update if stays else replace(update, batches=list(map(self._to_device, update.batches)))
 
     def _host_updates(self, start: Position) -> Generator[Update, None, None]:
         done = start.rows

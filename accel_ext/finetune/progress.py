@@ -1,23 +1,23 @@
 """The progress bar, metrics.jsonl and the trackers.
 
-An update's numbers are copied to the host in the background and written an update later, so reporting never
-makes the host wait for the GPU.
+An update is written an update later, by a thread, so that reporting never keeps the next step waiting.
 """
 
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from tqdm.auto import tqdm
 
 from .. import Accelerator
 from ..data import Update
+from ..step.window import sent_to_the_host
 from .hardware import device_name, memory_used, peak_flops
 from .output import METRICS
 from .state import RunState
@@ -29,13 +29,12 @@ def to_json(values: dict[str, Any], indent: int | None = None) -> str:
     return json.dumps(finite, indent=indent)
 
 
-@dataclass
-class _Pending:
+class _Pending(NamedTuple):
     step: int
-    learning_rate: float
+    learning_rate: float | None
     tokens_per_second: float
-    numbers: torch.Tensor  # The summed loss and metrics, their weight, the gradient norm and whether it was skipped.
-    copied: torch.cuda.Event | None
+    # The summed loss and metrics, their weight, the gradient norm and whether it was skipped.
+    numbers: Callable[[], list[float]]
 
 
 class Progress:
@@ -53,7 +52,10 @@ class Progress:
         self._metrics = metrics
         self._accelerator, self._state, self._path = accelerator, state, folder / METRICS
         self._pending: _Pending | None = None
-        quiet = not accelerator.is_main_process
+        self._writer, self._writing = ThreadPoolExecutor(max_workers=1), list[Future[tuple[int, dict[str, Any]]]]()
+        self._is_quiet = quiet = not accelerator.is_main_process
+        # A GPU's kernels and a collective must be started in turn. With neither, the thread can do the sums too.
+        self._sums_at_once = accelerator.device.type != "cpu" or accelerator.num_processes > 1
         self._bar = tqdm(total=updates, initial=state.step, unit="update", dynamic_ncols=True, disable=quiet)
         peak = peak_flops(device_name(accelerator.device)) if accelerator.mixed_precision != "no" else None
         self._peak_tokens_per_second = peak and peak * accelerator.num_processes / flops_per_token
@@ -70,31 +72,45 @@ class Progress:
         try:
             self.flush()
         finally:
+            self._writer.shutdown()
             self._bar.close()
 
-    def record(self, update: Update, outputs: Sequence[Any], learning_rate: float) -> None:
+    def record(self, update: Update, outputs: Sequence[Any], learning_rate: float | None) -> None:
         """Take note of the update that has just run. `outputs` are its micro-batches' `StepOutput`s."""
-        self.flush()
+
+        def numbers() -> list[float]:
+            return self._sums(update, outputs).tolist()
+
+        now, earlier = time.perf_counter(), self._pending
+        read = sent_to_the_host(self._sums(update, outputs)) if self._sums_at_once else numbers
+        self._pending = _Pending(self._state.step, learning_rate, update.tokens / (now - self._clock), read)
+        self._clock = now
+        self._hand_over(earlier)
+
+    def _sums(self, update: Update, outputs: Sequence[Any]) -> torch.Tensor:
         last = outputs[-1]
         columns = zip(*((out.loss, *(out.metrics[name] for name in self._metrics)) for out in outputs), strict=True)
         totals = [torch.stack([x * n for x, n in zip(column, update.labels, strict=True)]).sum() for column in columns]
         sums = self._accelerator.reduce(torch.stack([*totals, torch.full_like(totals[0], sum(update.labels))]), "sum")
-        numbers, copied = torch.cat([sums, torch.stack([last.grad_norm.float(), last.skipped.float()])]), None
-        if numbers.is_cuda:
-            numbers = torch.empty(len(numbers), pin_memory=True).copy_(numbers, non_blocking=True)
-            copied = torch.cuda.current_stream().record_event()
-        now = time.perf_counter()
-        self._pending = _Pending(self._state.step, learning_rate, update.tokens / (now - self._clock), numbers, copied)
-        self._clock = now
-        self._bar.update()
+        return torch.cat([sums, torch.stack([last.grad_norm.float(), last.skipped.float()])])
+
+    def _hand_over(self, pending: _Pending | None) -> None:
+        """Trackers are called from this thread, since some keep their state by thread."""
+        if self._writing:
+            step, values = self._writing.pop().result()
+            if self._accelerator.trackers:
+                self._accelerator.log(values, step=step)
+        if pending is not None and not self._is_quiet:
+            self._writing.append(self._writer.submit(self._write, pending))
 
     def flush(self) -> None:
+        """Write all that has been recorded."""
         pending, self._pending = self._pending, None
-        if pending is None or not self._accelerator.is_main_process:
-            return
-        if pending.copied is not None:
-            pending.copied.synchronize()
-        loss, *metrics, labels, grad_norm, skipped = pending.numbers.tolist()
+        self._hand_over(pending)
+        self._hand_over(None)
+
+    def _write(self, pending: _Pending) -> tuple[int, dict[str, Any]]:
+        loss, *metrics, labels, grad_norm, skipped = pending.numbers()
         values = {
             "loss": loss / labels,
             **{name: total / labels for name, total in zip(self._metrics, metrics, strict=True)},
@@ -108,7 +124,6 @@ class Progress:
         self._state.lines.append(to_json({"step": pending.step} | values) + "\n")
         with self._path.open("a") as file:
             file.write(self._state.lines[-1])
-        self._accelerator.log(values, step=pending.step)
         speed = pending.tokens_per_second
         status = (
             f"loss {values['loss']:.4f}, {speed:,.0f} tokens/s, {memory_used(self._accelerator.device) / 2**30:.1f} GiB"
@@ -118,6 +133,8 @@ class Progress:
         if self._peak_tokens_per_second:
             status += f", MFU {speed / self._peak_tokens_per_second:.0%}"
         self._bar.set_postfix_str(status, refresh=False)
+        self._bar.update()
+        return pending.step, values
 
     def say(self, text: str) -> None:
         if self._accelerator.is_main_process:

@@ -34,7 +34,7 @@ class StopRequest:
 
     def received(self) -> int:
         """The signal that any process has had, or 0. Every process calls this at the same update."""
-        number = torch.tensor(self._signal)
-        if self._group is not None:
-            dist.all_reduce(number, dist.ReduceOp.MAX, group=self._group)
+        if self._group is None:
+            return self._signal
+        dist.all_reduce(number := torch.tensor(self._signal), dist.ReduceOp.MAX, group=self._group)
         return int(number)
