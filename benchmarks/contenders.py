@@ -184,6 +184,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "stock reduce-overhead": functools.partial(stock, backend="inductor", mode="reduce-overhead"),
     "stock regional": functools.partial(stock, backend="inductor", use_regional_compilation=True),
     "Trainer": trainer,
+    "Trainer, compiled": functools.partial(trainer, torch_compile=True),
     "SFTTrainer": functools.partial(trainer, sft=True),
     "SFTTrainer, defaults": functools.partial(trainer, sft=True, gradient_checkpointing=None),
     "SFTTrainer, padding-free": functools.partial(trainer, sft=True, layout="flat"),
@@ -192,6 +193,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "SFTTrainer, padding-free, compiled": functools.partial(trainer, sft=True, layout="flat", torch_compile=True),
     "SFTTrainer, packed, compiled": functools.partial(trainer, sft=True, layout="bins", torch_compile=True),
     "Trainer with Liger": functools.partial(trainer, liger=True),
+    "Trainer with Liger, compiled": functools.partial(trainer, liger=True, torch_compile=True),
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
     "our SFTTrainer, defaults": functools.partial(trainer, sft=True, mixin=True, gradient_checkpointing=None),
     "our SFTTrainer": functools.partial(trainer, sft=True, mixin=True),
@@ -206,9 +208,10 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "both, int8": functools.partial(ours, compile=True, capture=True, layout="compact", moments="int8"),
 }
 # The CPU workloads are fp32.
-NEED_A_GPU = ("stock reduce-overhead", "Trainer with Liger", "both, compact", "both, int8")
+LIGER = ("Trainer with Liger", "Trainer with Liger, compiled")
+NEED_A_GPU = ("stock reduce-overhead", *LIGER, "both, compact", "both, int8")
 # These are left out if the package is not installed.
-PACKAGES = {"Trainer with Liger": "liger_kernel"} | {name: "trl" for name in CONTENDERS if "SFT" in name}
+PACKAGES = dict.fromkeys(LIGER, "liger_kernel") | {name: "trl" for name in CONTENDERS if "SFT" in name}
 
 
 class Clock:

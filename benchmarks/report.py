@@ -61,7 +61,8 @@ def disagreeing(workload: str, runs: Runs) -> list[str]:
 
 
 def _is_a_tuned_peer(name: str) -> bool:
-    return name.startswith(("stock", "SFTTrainer,")) and name not in ("stock eager", "SFTTrainer, defaults")
+    is_tuned = name.startswith(("stock", "SFTTrainer,", "Trainer,", "Trainer with"))
+    return is_tuned and name not in ("stock eager", "SFTTrainer, defaults")
 
 
 def speed_table(workload: str, runs: Runs, hardware: str) -> str:
@@ -102,7 +103,7 @@ def _chart(speeds: dict[str, Runs], path: Path) -> None:
     figure = Figure(figsize=(4.2 * len(speeds), 3.6), layout="constrained")
     for axes, (workload, runs) in zip(figure.subplots(1, len(speeds), squeeze=False)[0], speeds.items(), strict=True):
         finished = _finished(runs)
-        colours = ["#999999" if name.startswith("stock") or "Trainer" in name else "#1f6fb2" for name in finished]
+        colours = ["#999999" if name.startswith(("stock", "Trainer", "SFT")) else "#1f6fb2" for name in finished]
         axes.barh(list(finished), [_speed(its) for its in finished.values()], color=colours)
         axes.set(title=workload, xlabel="tokens per second (accel_ext in blue)")
         axes.invert_yaxis()

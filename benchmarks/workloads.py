@@ -133,6 +133,7 @@ WORKLOADS |= {
     "small-llama": Workload("small-llama", 4, 64, "no", 300, "cpu"),
     "distilgpt2": Workload("distilgpt2", 4, 256, "no", 5, "cpu"),
     "smollm2-cpu": Workload("smollm2", 1, 64, "no", 10, "cpu"),
+    "smollm2-lora-cpu": Workload("smollm2", 1, 64, "no", 20, "cpu", lora=True),
     "smollm2-chat-cpu": Workload("smollm2", 8, 512, "no", 8, "cpu", chat=True, layers=4),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),
