@@ -1,7 +1,16 @@
+import gc
+
 import pytest
 import torch
 
 from tests.support import reset_accelerate
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Accelerate collects garbage at each `free_memory`, and would walk all that was imported or compiled before."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

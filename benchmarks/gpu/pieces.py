@@ -91,8 +91,8 @@ def tests(piece: Piece, arguments: list[str]) -> None:
 def compare(piece: Piece, name: str) -> None:
     workload = piece.fitted(name)
     contenders = ["stock eager", "both", "stock reduce-overhead", "stock compiled"]
-    if piece.device == "cpu":  # compiling is most of the time there, so one piece does it
-        contenders = ["stock eager", "both", "stock compiled"] if name == "smollm2-bf16" else ["stock eager", "capture"]
+    if piece.device == "cpu":  # compiling would be most of the time there, and the recipe's piece does that
+        contenders = ["stock eager", "capture"]
     runs: report.Runs = {}
     deadline = time.monotonic() + SECONDS - 30
     for contender in contenders:
