@@ -52,11 +52,19 @@ class Preference:
     rejected: Conversation
 
     @property
+    def has_two_replies(self) -> bool:
+        """Whether each side has a reply to train on."""
+        sides = (self.chosen.messages, self.rejected.messages)
+        return all(any(message.trained and not message.is_empty for message in side) for side in sides)
+
+    @property
     def has_one_prompt(self) -> bool:
         """Whether the sides start alike, with something to reply to, and first differ in what the assistant says."""
         turns = list(zip(self.chosen.messages, self.rejected.messages, strict=False))
         start = next((at for at, (a, b) in enumerate(turns) if a != b), len(turns))
-        is_asked = any(not message.is_empty for message, _ in turns[:start])
+        shared = self.chosen.messages[:start]
+        questions = [message for message in shared if message.role == "user"] or shared
+        is_asked = any(not message.is_empty for message in questions)
         return is_asked and start < len(turns) and all(message.role == "assistant" for message in turns[start])
 
 

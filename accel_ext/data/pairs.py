@@ -14,7 +14,7 @@ from .splits import Splits
 from .tally import Tally
 from .tokenizing import Encoder
 
-_FORMAT = "pairs 1"  # Change this with any change to how pairs become tokens.
+_FORMAT = "pairs 2"  # Change this with any change to how pairs become tokens.
 _BETWEEN_SIDES = np.zeros(0, dtype=np.int32)
 _NARROWEST = 16
 
@@ -43,7 +43,7 @@ def _fault(pair: Preference, chosen: Row, rejected: Row, met: Tally) -> str | No
     """Why there is nothing to learn from this pair, as an event of the tally."""
     if pair.chosen.messages == pair.rejected.messages:
         return "equal_sides"
-    if "no_answer" in met.counts:
+    if "no_answer" in met.counts or not pair.has_two_replies:
         return "one_sided"
     if not pair.has_one_prompt:
         return "other_prompts"

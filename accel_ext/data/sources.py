@@ -11,7 +11,8 @@ from .columns import Cells, Columns
 from .documents import Document, Text
 from .errors import DataError, brief
 from .files import find_files, format_of
-from .layouts import to_document, to_pair
+from .layouts import to_document
+from .preferences import to_pair
 from .readers import Record, read_records, read_text
 from .tally import Tally
 

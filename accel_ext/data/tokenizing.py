@@ -183,7 +183,7 @@ def holds_chat(source: Source) -> bool:
     """Whether the source holds examples (conversations or token ids) rather than plain text. Raises if neither."""
     tally = Tally()
     first = next(source.documents(tally), None)
-    if first is None and "marked_bad" in tally.counts:
+    if first is None and tally.counts.keys() & {"marked_bad", "one_sided", "not_pairs"}:
         raise DataError(f"{source.name}: nothing is left to train on: {'; '.join(tally.remarks())}")
     if first is None:
         raise DataError(f"{source.name}: is empty, or holds only blank text; pass data that has text in it")

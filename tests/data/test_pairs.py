@@ -50,6 +50,7 @@ def test_every_layout_gives_the_tokens_that_each_side_has_as_chat(read, tmp_path
         },
         {"instruction": "Why?", "input": "", "chosen": "So, it is.", "rejected": "No."},
         {"chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
+        {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "conversation": [{"input": "Why?", "output": "So."}]},
     ]
     chat = Files([str(write_jsonl(tmp_path / "chat.jsonl", [{"messages": [ASKED, last]} for last in (GOOD, BAD)]))])
     as_chat = Splits(chat, chat, Encoder(make_tokenizer(), 64), pack=False, cache_dir=tmp_path / "cache")
@@ -76,6 +77,38 @@ def test_only_replies_after_the_shared_start_are_labels(read):
         assert make_tokenizer().decode([~x for x in example if x < 0]).startswith("<|start|>system\nBe brief.")
 
 
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "Why?"}, {"prompt": None}], ids=str)
+def test_whole_conversations_may_open_with_the_assistant(read, prompt):
+    start = [GOOD | {"content": "Hello."}, ASKED]
+    data = read([prompt | {"chosen": [*start, GOOD], "rejected": [*start, BAD]}], 256)
+    assert sides(data) == sides(read([{"prompt": start, "chosen": [GOOD], "rejected": [BAD]}], 256))
+    assert not data.tally.remarks()
+
+
+def test_sides_that_open_with_a_tools_result_keep_their_prompt(read):
+    start, result = [ASKED, GOOD | {"content": "Wait."}], {"role": "tool", "content": "7"}
+    data = read([{"prompt": start, "chosen": [result, GOOD], "rejected": [result, BAD]}], 256)
+    assert sides(data) == sides(read([{"prompt": [*start, result], "chosen": [GOOD], "rejected": [BAD]}], 256))
+
+
+@pytest.mark.parametrize("missing", [None, "", " ", float("nan"), [], {}], ids=repr)
+def test_a_missing_side_is_no_empty_reply_where_no_template_is_applied(read, missing):
+    texts = {"chosen": "Human: Why? Assistant: So.", "rejected": "Human: Why? Assistant: "}
+    rows = [PLAIN, PLAIN | {"chosen": missing}, PLAIN | {"rejected": missing}, texts, texts | {"rejected": missing}]
+    data = read(rows, tokenizer=make_tokenizer(None))
+    assert len(data.train) == 1 and data.tally.counts == {"one_sided": 4}
+
+
+def test_messages_that_pandas_wrote_to_csv_are_not_taken_for_text(read, tmp_path):
+    import datasets
+
+    row = {"prompt": "Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}
+    datasets.Dataset.from_list([row]).to_csv(tmp_path / "pairs.csv")
+    with pytest.raises(DataError, match="line 2: holds messages as Python prints them"):
+        read(tmp_path / "pairs.csv")
+    assert len(read([PLAIN | {"chosen": repr([ASKED])}]).train) == 1  # One reply may well be such code.
+
+
 def test_two_whole_texts_are_split_between_words_and_get_no_template(read):
     texts = {"chosen": "Human: Why?\nAssistant: Since.", "rejected": "Human: Why?\nAssistant: Silence."}
     data = read([texts])
@@ -98,6 +131,7 @@ def test_two_whole_texts_are_split_between_words_and_get_no_template(read):
         ({"prompt": [ASKED], "chosen": [], "rejected": [BAD]}, "no reply on one side"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED]}, "no reply on one side"),
         ({"prompt": "", "chosen": "It is so.", "rejected": "It is not."}, "do not answer one prompt"),
+        (PLAIN | {"prompt": "", "system": "Be brief."}, "do not answer one prompt"),
         ({"prompt": None, "chosen": [GOOD], "rejected": [BAD]}, "do not answer one prompt"),
         ({"chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "How?"}, BAD]}, "do not answer one prompt"),
         ({"messages": [ASKED, GOOD]}, "no chosen or rejected reply"),
@@ -123,6 +157,7 @@ def test_a_pair_that_still_differs_when_cut_is_kept_and_told_once(read):
         ({"chosen": "So.", "rejected": "No."}, "--columns prompt=NAME"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "--columns prompt=NAME"),
         (PLAIN | {"rejected": PLAIN["chosen"]}, "nothing is left to train on.*equal"),
+        (PLAIN | {"rejected": None}, "nothing is left to train on.*no reply on one side"),
         (PLAIN | {"rejected": 1.5}, "line 1: 'rejected' holds float"),
     ],
 )

@@ -126,6 +126,18 @@ def test_tokens_that_a_tokenizer_already_has_are_trained_or_told(special, thinki
     assert AutoTokenizer.from_pretrained(named.folder).decode([OLD], skip_special_tokens=True) == "<think>"
 
 
+def test_a_released_lora_run_with_such_a_tokenizer_resumes_with_no_new_rows(thinking, tmp_path, monkeypatch):
+    make_with(TOKENS).save_pretrained(tmp_path / "tokenizer")
+    options = LORA | {"tokenizer_name": tmp_path / "tokenizer", "add_tokens": None, "checkpointing_steps": 2}
+    options |= {"model_name_or_path": save_base(tmp_path / "base", spare=8)}
+    with monkeypatch.context() as released:
+        for module in ("models", "state"):
+            released.setattr(f"accel_ext.finetune.{module}.continues_released_run", lambda options: True)
+        whole = thinking("whole", **options)
+    assert all("lora_" in name for name in whole.weights)
+    assert_same_run(thinking(resume_from_checkpoint=whole.folder / "step_2", **options), whole)
+
+
 def test_a_templates_new_tokens_are_special_and_end_the_turn(thinking, tmp_path):
     (template := tmp_path / "chat.jinja").write_text(CHATML.replace("<|start|>", "<in>").replace("<|end|>", "<out>"))
     data = write_jsonl(
