@@ -77,6 +77,8 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
     import peft
     from transformers.pytorch_utils import Conv1D
 
+    from .new_rows import is_named
+
     named = [name for name in options.lora_target_modules if name != "all-linear"]
     modules = [name for name, _ in model.named_modules()]
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
@@ -84,7 +86,7 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
     experts = {
         name: weights
         for name in named
-        if not any(f".{layer}".endswith(f".{name}") for layer in linear)
+        if not any(is_named(layer, [name]) for layer in linear)
         and (weights := [weight for weight in expert_weights(model) if _matches(weight, name)])
     }
     targets = [name for name in named if name not in experts]
@@ -96,7 +98,7 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
     # peft passes over a mistyped name as long as another one matches.
     for flag, names in (("--lora_target_modules", targets), ("--lora_modules_to_save", options.lora_modules_to_save)):
         for name in names:
-            if not any(f".{module}".endswith(f".{name}") for module in modules):
+            if not any(is_named(module, [name]) for module in modules):
                 layers = {
                     name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")
                 }
