@@ -94,6 +94,7 @@ class CudaGraphs(Backend):
             capture.cuda_graph.capture_end()
             capture.cuda_graph = torch.cuda.CUDAGraph()
             capture.cuda_graph.capture_begin(self._pool, capture_error_mode=_ERROR_MODE)
+            torch.zeros(1, device=self._device)  # the next pause may come at once, and torch warns of an empty graph
             pieces += [callback, capture.cuda_graph.replay]
 
     def _capture(self, function: Function, pool: Any) -> tuple[list[Function], Any]:

@@ -40,11 +40,15 @@ class FlatGradients:
         self.layout = FlatLayout(parameters, block)
         self.parameters = self.layout.parameters
         self.buffers: list[Tensor] = []
+        self._padding: list[Tensor] = []  # what is left of each parameter's last row
         views: dict[int, Tensor] = {}
         for bucket in self.layout.buckets:
             buffer, bucket_views = self.layout.allocate(bucket, bucket.dtype)
             self.buffers.append(buffer)
             views |= bucket_views
+            for index, first_row, rows in bucket.members:
+                if used := self.parameters[index].numel() % self.layout.width:
+                    self._padding.append(buffer[first_row + rows - 1, used:])
         self.views = [views[index] for index in range(len(views))]
         self.index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
         # A tensor, so that the CPU tape replays each change to it. NumPy reads it faster.
@@ -84,6 +88,7 @@ class FlatGradients:
 
     def before_forward(self, holds_old: bool = False) -> None:
         """`holds_old` says that the buffers still have the last window's gradients."""
+        self._stale[:] = False  # a forward pass that raised has left its marks
         self._has_marks = holds_old and bool(self._from_products.any())
         if holds_old and not self._has_marks:
             self.zero()
@@ -143,6 +148,7 @@ class FlatGradients:
     def multiply(self, factor: Tensor) -> None:
         for buffer in self.buffers:
             buffer.mul_(factor.to(buffer.device))
+        _compat.zero_all(self._padding)  # no gradient would overwrite a NaN there
 
     def zero(self) -> None:
         self._stale[:] = False

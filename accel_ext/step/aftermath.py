@@ -23,6 +23,10 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _epoch_of(scheduler: LRScheduler) -> int | None:
+    return getattr(scheduler, "last_epoch", None)  # a ChainedScheduler has none
+
+
 class Aftermath:
     """`judge(result)` is called once for each update, as soon as its result has been read."""
 
@@ -87,12 +91,13 @@ class Aftermath:
         schedulers, groups = self._plain_schedulers(), self._groups() if self._schedulers else []
         states, before = [scheduler.state_dict() for scheduler in schedulers], list(map(dict, groups))
         self._go_on(applied=True)
-        after = list(map(dict, groups))
+        after, epochs = list(map(dict, groups)), list(map(_epoch_of, schedulers))
 
         def take_back() -> None:
             edited = list(map(dict, groups))
-            for scheduler, state in zip(schedulers, states, strict=True):
-                scheduler.load_state_dict(state)
+            for scheduler, state, epoch in zip(schedulers, states, epochs, strict=True):
+                if _epoch_of(scheduler) == epoch:  # or the user has loaded another state
+                    scheduler.load_state_dict(state)
             for group, old, new, now in zip(groups, before, after, edited, strict=True):
                 # A setting that the user has changed since stays as they set it.
                 group.update({key: value if now[key] is new[key] else now[key] for key, value in old.items()})

@@ -43,7 +43,8 @@ def _before_widening(node: fx.Node) -> fx.Node:
     if node.op == "call_method" and node.target == "to" and isinstance(source := node.args[0], fx.Node):
         after, before = _compat.traced_value(node), _compat.traced_value(source)
         is_widening = after.dtype == torch.float32 and before.dtype in (torch.float16, torch.bfloat16, torch.float32)
-        if is_widening and after.device == before.device and _is_unchanged(node) and _is_unchanged(source):
+        is_alike = (after.device, after.requires_grad) == (before.device, before.requires_grad)
+        if is_widening and is_alike and _is_unchanged(node) and _is_unchanged(source):
             return source
     return node
 
@@ -129,10 +130,18 @@ class Rewritten:
     def _is_cast(self, layer: _Layer) -> bool:
         return self._values[layer.weight].dtype != _compat.traced_value(layer.node).dtype
 
+    def _trains(self, layer: _Layer) -> bool:
+        return self._values[layer.weight].requires_grad and _compat.traced_value(layer.node).requires_grad
+
+    def _can_use_view(self, layers: list[_Layer]) -> bool:
+        """A view of all their weights is outside autograd, so their gradients need a sink."""
+        needs_autograd = self._trains(layers[0]) and self._handle_of is None
+        return not (needs_autograd or self._is_cast(layers[0])) and self._in_memory_order(layers) is not None
+
     def _can_join(self, layers: list[_Layer]) -> bool:
         """Without copying any weights that would not be copied anyway, unless they are small."""
         size = sum(self._values[layer.weight].numel() for layer in layers)
-        return size <= _SMALL or self._is_cast(layers[0]) or self._in_memory_order(layers) is not None
+        return size <= _SMALL or self._is_cast(layers[0]) or self._can_use_view(layers)
 
     def _new_input(self, extra: Extra) -> fx.Node:
         with self._graph.inserting_after(self._last):
@@ -142,15 +151,11 @@ class Rewritten:
 
     def _replace(self, layers: list[_Layer]) -> None:
         first, output = layers[0], _compat.traced_value(layers[0].node)
-        trains = self._values[first.weight].requires_grad and output.requires_grad
-        handle_of = self._handle_of if trains else None
+        handle_of = self._handle_of if self._trains(first) else None
         if len(layers) == 1 and handle_of is None:
             return
-        ordered = self._in_memory_order(layers)
-        uses_view = (
-            ordered is not None and len(layers) > 1 and not self._is_cast(first) and bool(handle_of or not trains)
-        )
-        layers = ordered or layers
+        uses_view = len(layers) > 1 and self._can_use_view(layers)
+        layers = self._in_memory_order(layers) or layers
         indices = [self._index[layer.weight] for layer in layers]
         matrix = self._new_input(functools.partial(_matrix, indices)) if uses_view else None
         handle = self._new_input(lambda given: handle_of([given[i] for i in indices])) if handle_of else None

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
@@ -138,7 +139,8 @@ class Step:
         step's own loss, and with it the default `prepare_batch`.
         """
         if self._compiler is not None and not self._has_surveyed:
-            self._follow_edits()  # so that training can use what this compiles
+            with torch.inference_mode(False):  # this builds the optimizers' buffers
+                self._follow_edits()  # so that training can use what this compiles
         return self._micro_batch.evaluate(self._prepared(batch, loss_fn), loss_fn, self._edits.python_state)
 
     def _prepared(self, batch: Batch, loss_fn: LossFunction | None = None) -> Batch:
@@ -207,7 +209,8 @@ class Step:
             self._after_error(error, discard=False)
             raise
         self._loop.precision.updates_made = True
-        self.learning_rate = self._optimizers[0].param_groups[0].get("lr")
+        rate = self._optimizers[0].param_groups[0].get("lr")
+        self.learning_rate = float(rate) if isinstance(rate, Tensor) else rate  # a scheduler writes to a tensor
         window.reducer.after_update()
         aftermath.follow(outcome)
         if self._compiler is not None:

@@ -80,3 +80,20 @@ def test_a_checkpoint_after_a_skip_has_the_right_schedule(monkeypatch, tmp_path)
     assert scheduler.scheduler.last_epoch == 3
     step._accelerator.save_state(tmp_path / "saved")
     assert torch.load(tmp_path / "saved/scheduler.bin")["last_epoch"] == 2
+
+
+def test_a_schedule_that_is_loaded_after_a_skip_is_not_taken_back(monkeypatch):
+    _, optimizer, scheduler, step = start(monkeypatch, late=True)
+    saved = scheduler.state_dict()
+    for index, batch in enumerate(regression_batches(3)):
+        step(poisoned(batch) if index == 2 else batch)
+    scheduler.load_state_dict(saved)
+    assert optimizer.step_was_skipped and scheduler.last_epoch == 0
+
+
+def test_a_rate_in_a_tensor_is_reported_as_it_was_used():
+    accelerator, model = accelerator_on(), mlp()
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), torch.tensor(0.5)))
+    step = accelerator.make_step(mse, model, optimizer, SCHEDULES["lambda"](optimizer))
+    step(regression_batches(1)[0])
+    assert (step.learning_rate, optimizer.param_groups[0]["lr"]) == (0.5, 0.25)

@@ -135,3 +135,52 @@ def test_half_products_go_into_an_fp32_buffer(dtype, device):
     add_product(total, left.t(), right)
     is_rounded = device == "cpu" or torch.cuda.get_device_capability()[0] < 8
     torch.testing.assert_close(total.double(), 2 * exact, rtol=torch.finfo(dtype).eps * is_rounded, atol=1e-3)
+
+
+class Pair(nn.Module):
+    def __init__(self, width=5):
+        super().__init__()
+        self.a, self.b = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            detached = x.to(torch.float32, copy=True)
+        return self.a(x) * self.b(detached)
+
+
+def test_neither_an_early_evaluation_nor_an_error_nor_a_nan_spoils_later_updates(monkeypatch):
+    """RMSprop runs its own update, on buffers that are clipped in place. Its weights do not fill their rows."""
+    monkeypatch.setattr("accel_ext.step.direct._KNOWN_CODE", ("",))
+
+    def make():
+        torch.manual_seed(0)
+        model = nn.Sequential(Pair(), Pair())
+        return model, torch.optim.RMSprop(model.parameters(), eps=0.1)
+
+    @promising(Promises(compiles_itself=True, never_differentiates=True, is_finite_without_weight=True))
+    def loss(model, batch):
+        return model(batch["x"]).square().sum()
+
+    accelerator, (reference, optimizer) = accelerator_on(), make()
+    model, prepared = accelerator.prepare(*make())
+    step = accelerator.make_step(loss, model, prepared, max_grad_norm=1.0, **MODES["compile"])
+    batches = [{"x": x.clone()} for x in torch.randn(3, 4, 5)]
+    with torch.inference_mode():
+        step.evaluate(batches[0])
+    step(batches[0])
+    assert step({"x": batches[0]["x"] * torch.nan}).skipped
+    assert not step(batches[1]).skipped
+    with pytest.raises(KeyError):
+        step({})
+    step(batches[2])
+    plain_loop(loss, reference, optimizer, batches, clip=1.0)
+    assert_same(model, reference, 1e-6)
+
+
+def test_large_weights_are_not_copied_to_join_them(monkeypatch):
+    monkeypatch.setattr(linear_pass, "_SMALL", 0)
+    model = nn.Sequential(Pair(16), Pair(16))
+    step = step_for(model, loss=promising(Promises(compiles_itself=True))(lambda model, x: model(x).sum()))
+    step(torch.ones(3, 16))
+    assert flat.is_followed_by(model[0].a.weight, model[0].b.weight)
+    assert "share one product" not in step.explain()
