@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from .. import Accelerator, DivergenceError, _compat
 from ..precision.policy import HALF_DTYPES
-from ..precision.quantised import is_quantised
+from ..precision.quantised import is_packed
 from . import multimodal, quantised
 from .adapting import adapt
 from .loading import loading
@@ -33,13 +33,14 @@ def trained_weights(accelerator: Accelerator, model: Any) -> Weights:
         return {}
     plain = accelerator.unwrap_model(model, keep_torch_compile=False)
     # A frozen part of an adapter is kept: it was drawn at random, so it cannot be loaded again.
-    named = plain.named_parameters(remove_duplicate=False)
-    frozen = {name for name, weight in named if not weight.requires_grad and ".lora_" not in name}
-    quantised_layers = tuple(f"{name}." for name, layer in plain.named_modules() if is_quantised(layer))
+    named = dict(plain.named_parameters(remove_duplicate=False))
+    frozen = {name for name, weight in named.items() if not weight.requires_grad and ".lora_" not in name}
+    # Beside its parameters, a quantised layer has scales and settings in the state dict.
+    quantised_layers = tuple(name.removesuffix("weight") for name, weight in named.items() if is_packed(weight))
     return {
         name: tensor.detach().to("cpu", copy=True)
         for name, tensor in state.items()
-        if name not in frozen and (name.endswith(".bias") or not name.startswith(quantised_layers))
+        if name not in frozen and (name in named or not name.startswith(quantised_layers))
     }
 
 

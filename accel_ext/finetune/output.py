@@ -22,6 +22,7 @@ from .options import Options
 RESULTS = "all_results.json"  # Written last: it marks a finished run.
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
+UNEXPORTED = "unexported"  # A folder, where a failed export leaves the trained weights.
 _LOCK = ".run.lock"
 MODEL_FILES = (
     "config.json",
@@ -102,6 +103,8 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
         raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")
     if str(folder.resolve()) == options.model_name_or_path:
         raise RecipeError(f"{folder}: holds the model to be trained; pass another --output_dir")
+    if str(folder.resolve() / UNEXPORTED) == options.adapter:  # The export would remove it before it reads it.
+        raise RecipeError(f"{folder}: holds the adapter to be trained; pass another --output_dir")
     if (folder / _LOCK).exists() and not options.dry_run:
         with _locked(folder):  # to be refused now, and not only after the model has loaded
             pass
@@ -132,6 +135,11 @@ def _refuse_earlier_run(options: Options, folder: Path, checkpoint: Path | None)
         if _checkpoints(folder):
             raise RecipeError(
                 f"{folder}: holds checkpoints; pass --resume_from_checkpoint latest, or --overwrite_output_dir"
+            )
+        if (folder / UNEXPORTED).is_dir():
+            raise RecipeError(
+                f"{folder / UNEXPORTED}: holds the weights of a run whose export failed; move it, or pass another "
+                "--output_dir, or --overwrite_output_dir"
             )
 
 

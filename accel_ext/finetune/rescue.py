@@ -16,12 +16,12 @@ from transformers import PreTrainedTokenizerBase
 from .adapter_files import read_weights
 from .errors import RecipeError, brief
 from .options import Options
+from .output import UNEXPORTED
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 Weights = dict[str, torch.Tensor]
-FOLDER = "unexported"
 
 
 def _write_adapter(weights: Weights, options: Options, skeleton: "PeftModel", place: Path) -> None:
@@ -45,7 +45,7 @@ def kept_on_failure(
     weights: Weights, options: Options, tokenizer: PreTrainedTokenizerBase, folder: Path, skeleton: "PeftModel | None"
 ) -> Iterator[None]:
     """An adapter is small, so it is written first: it then outlives even a process that is killed for its memory."""
-    place, has_adapter = folder / FOLDER, False
+    place, has_adapter = folder / UNEXPORTED, False
     shutil.rmtree(place, ignore_errors=True)
     if options.uses_lora and skeleton is not None:
         with contextlib.suppress(Exception):  # This precaution must not be what stops the export.
@@ -65,7 +65,7 @@ def kept_on_failure(
 def _write_plainly(weights: Weights, place: Path) -> str | None:
     """The run's own disk may be the full one."""
     shutil.rmtree(place, ignore_errors=True)
-    for choose in (lambda: place, lambda: Path(tempfile.mkdtemp(prefix=f"{FOLDER}-"))):
+    for choose in (lambda: place, lambda: Path(tempfile.mkdtemp(prefix=f"{UNEXPORTED}-"))):
         with contextlib.suppress(OSError, SafetensorError):
             (path := choose() / "trained_weights.safetensors").parent.mkdir(exist_ok=True)
             save_file({name: weight.contiguous() for name, weight in weights.items()}, path)

@@ -13,8 +13,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from accel_ext.finetune import Training
+from accel_ext.finetune.export import trained_weights
 from tests.recipes.adapters import loss_of, save_adapter
 from tests.recipes.support import save_model
+from tests.support import accelerator_on, tiny_lm
 
 
 def refused(run):
@@ -73,6 +75,17 @@ def test_a_failed_merge_leaves_an_adapter(vanishing, short, llama):
     kept = peft.AutoPeftModelForCausalLM.from_pretrained(run.folder / "unexported")
     assert whole.results["eval_loss"] == loss_of(kept, run.folder / "unexported")
     assert not (whole.folder / "unexported").exists() and not (run.folder / "all_results.json").exists()
+    # A second attempt in the same folder would remove the only copy.
+    assert "whose export failed" in short(fails=True, **options).error
+    again = short(fails=True, adapter=run.folder / "unexported", overwrite_output_dir="true")
+    assert "holds the adapter to be trained" in again.error
+
+
+def test_a_layer_with_a_buffer_of_bytes_is_not_taken_for_a_quantised_one():
+    """Some models keep their causal mask that way. The weights under such a layer were left out of the export."""
+    model = tiny_lm()
+    model.model.layers[0].self_attn.register_buffer("mask", torch.ones(4, 4, dtype=torch.uint8))
+    assert trained_weights(accelerator_on("cpu"), model).keys() == model.state_dict().keys()
 
 
 @pytest.mark.parametrize("blocked", [False, True])
