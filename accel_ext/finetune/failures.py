@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
 from .. import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
 from ..data import DataError
+from ..precision.layout import is_out_of_memory
 from .errors import RecipeError, brief
 from .fitting import Fitting
 from .options import Options
@@ -42,7 +42,7 @@ def memory_advice(accelerator: Accelerator, options: Options, config: Any) -> It
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         advice = "Try --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
         with suppress(RecipeError):

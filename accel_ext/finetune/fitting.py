@@ -1,11 +1,11 @@
 """Whether a run fits in memory, and if it does not, the cheapest flags that would make it fit."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import fields, replace
 
 import torch
+from accelerate.state import AcceleratorState, is_initialized
 from transformers import PreTrainedConfig
 
 from ..causal_lm.memory import MemoryPlan, PlanRow
@@ -25,25 +25,30 @@ class Fitting:
     def __init__(self, options: Options, config: PreTrainedConfig, mixed_precision: str, device: torch.device) -> None:
         self._given, self._config = replace(options, mixed_precision=mixed_precision), config
         self._on_gpu = bool(options.gpu_memory) or device.type == "cuda"
-        self._planned = functools.cache(lambda run: memory_plan(run, config, run.mixed_precision, device))
-        self.plan: MemoryPlan = self._plan(self._given)
+        self._device, self._rows = device, dict[Options, PlanRow]()
+        self.plan: MemoryPlan = memory_plan(self._given, config, mixed_precision, device)
+        for row in self.plan.rows:
+            self._rows[replace(self._given, master_weights=row.layout, gradient_checkpointing=row.checkpointing)] = row
 
-    def _plan(self, run: Options) -> MemoryPlan:
-        """It has a row for each layout and for checkpointing. The moments are those of the given run."""
-        given = self._given
-        return self._planned(replace(run, master_weights="auto", gradient_checkpointing=False, moments=given.moments))
+    def _planned(self, run: Options, layout: str) -> PlanRow:
+        """The moments are those of the given run, since they change nothing else."""
+        run = replace(run, master_weights=layout, moments=self._given.moments)
+        if run not in self._rows:
+            one_row = {"layouts": [layout], "checkpointing": [run.gradient_checkpointing]}
+            (self._rows[run],) = memory_plan(run, self._config, str(run.mixed_precision), self._device, **one_row).rows
+        return self._rows[run]
 
     def _row(self, run: Options) -> PlanRow:
-        rows = {row.layout: row for row in self._plan(run).rows if row.checkpointing == run.gradient_checkpointing}
         layout = run.master_weights
         if layout == "auto":  # as `prepare` chooses it
-            wide, capacity = rows["fp32"], self.plan.capacity if self._on_gpu else None
+            wide, capacity = self._planned(run, "fp32"), self.plan.capacity if self._on_gpu else None
             obstacle = "it needs mixed precision" if run.mixed_precision == "no" else None
             layout, _ = choose_layout(
                 wide.gradients // 4, wide.weights - wide.gradients, capacity, obstacle, run.moments
             )
         share = state_bytes(layout, run.moments).moments / state_bytes(layout, self._given.moments).moments
-        return replace(rows[layout], moments=round(rows[layout].moments * share))
+        row = self._planned(run, layout)
+        return replace(row, moments=round(row.moments * share))
 
     def _fits(self, run: Options) -> bool:
         try:
@@ -101,6 +106,13 @@ class Fitting:
 
     def verdict(self, ran_out: bool = False) -> str:
         """`ran_out` says that the run has been out of memory, whatever the plan makes of it."""
+        if is_initialized() and AcceleratorState().is_fsdp2:  # It refuses most of the flags that we would name.
+            row = self._planned(self._given, "fp32")
+            return (
+                f"Unsharded, this run would need {row.total / GIB:.2f} GiB. FSDP2 divides all but the "
+                f"{row.activations / GIB:.2f} GiB of activations among the GPUs, which the plan does not count. To use "
+                "less, try more GPUs, --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
+            )
         row = self._row(self._given)
         needs = f"This run needs {row.total / GIB:.2f} GiB"
         if self.plan.fits(row) and not ran_out:

@@ -128,7 +128,8 @@ def bracketed(shown: np.ndarray, tokenizer: Any) -> str:
     return text
 
 
-def memory_plan(options: Options, config: Any, mixed_precision: str, device: torch.device) -> Any:
+def memory_plan(options: Options, config: Any, mixed_precision: str, device: torch.device, **which: Any) -> Any:
+    """`which` are the keywords of `plan_memory` that choose its rows."""
     rows, sequences = options.per_device_train_batch_size, options.sequences_per_row
     vocabulary = load_vocabulary(options)
     try:
@@ -142,6 +143,7 @@ def memory_plan(options: Options, config: Any, mixed_precision: str, device: tor
             capacity=options.gpu_memory,
             load_in_4bit=options.load_in_4bit,
             moments=options.moments,
+            **which,
         )
     except RuntimeError as error:  # Some layers, such as those that route tokens, cannot run without data.
         raise RecipeError(

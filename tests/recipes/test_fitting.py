@@ -3,8 +3,10 @@
 import re
 
 import pytest
+from accelerate.state import AcceleratorState
 from transformers import AutoConfig
 
+from accel_ext.finetune.fitting import Fitting
 from tests.data.support import make_tokenizer
 
 
@@ -38,3 +40,16 @@ def test_the_flags_that_are_named_fit(options, expected, dry_run):
 
 def test_a_run_that_nothing_would_fit_is_told_so(dry_run):
     assert "even with every flag" in dry_run(gpu_memory="20MiB", per_device_train_batch_size=1, lora_rank=2)
+
+
+def test_a_sharded_run_is_not_told_of_flags_that_fsdp2_refuses(dry_run, monkeypatch):
+    verdict = Fitting.verdict
+
+    def sharded(fitting):
+        with monkeypatch.context() as patch:  # Accelerate picks FSDP only on an accelerator.
+            patch.setattr(AcceleratorState, "is_fsdp2", True)
+            return verdict(fitting)
+
+    monkeypatch.setattr(Fitting, "verdict", sharded)
+    said = dry_run(gpu_memory="1000MiB", per_device_train_batch_size=1)
+    assert "FSDP2 divides" in said and "int8" not in said
