@@ -24,6 +24,7 @@ from ..step.context import AddProduct, StepContext, running
 from . import planned_4bit
 from .chunked import planned_device
 from .loss import causal_lm_loss
+from .planned_blocks import skip_repeated_blocks
 
 USABLE_SHARE = 0.93  # the CUDA context, library workspaces and fragmentation take the rest
 
@@ -99,6 +100,7 @@ class MemoryPlan:
     block_size: int
     mixed_precision: str
     notes: tuple[str, ...] = ()  # what the rows assume
+    assumed_flags: tuple[str, ...] = ()  # the recipe's flags for that, which `advice` repeats
 
     def fits(self, row: PlanRow) -> bool:
         """Whether this row of the plan leaves 7% of the capacity free."""
@@ -121,7 +123,7 @@ class MemoryPlan:
         flags = [f"--master_weights {row.layout}"]
         flags += ["--mixed_precision bf16"] * (row.layout == "compact" and self.mixed_precision == "no")
         flags += ["--gradient_checkpointing"] * row.checkpointing
-        return " ".join(flags)
+        return " ".join([*flags, *self.assumed_flags])
 
     def advice(self) -> str:
         """The recipe's options that would fit."""
@@ -137,8 +139,9 @@ class MemoryPlan:
                 "--gradient_accumulation_steps."
             )
         return (
-            f"Nothing fits: the least is {best.total / GIB:.2f} GiB. Train fewer weights (--lora_rank), lower "
-            "--block_size, or shard over several GPUs with the FSDP2 profile."
+            f"Nothing fits: the least is {best.total / GIB:.2f} GiB. Keep the moments in 8 bits (--moments int8), "
+            "train adapters (--lora_rank) on a 4-bit base (--load_in_4bit), lower --block_size, or shard over several "
+            "GPUs with the FSDP2 profile."
         )
 
 
@@ -146,9 +149,12 @@ def _give_fake_tensors(model: nn.Module, decisions: list[casting.Decision], mome
     """Returns the bytes of the weights, the rest of the masters, the gradients and the moments."""
     state: list[tuple[float, ...]] = []
     fakes: dict[Tensor, nn.Parameter] = {}
+    packed: dict[torch.Size, tuple[nn.Parameter, int]] = {}  # one of each shape will do, as they have no data
     for d in decisions:
         if quantised.is_packed(d.parameter):
-            fakes[d.parameter], size = planned_4bit.fake_weight(d.parameter, model.config.dtype)  # type: ignore[arg-type]
+            if (shape := d.parameter.shape) not in packed:
+                packed[shape] = planned_4bit.fake_weight(d.parameter, model.config.dtype)  # type: ignore[arg-type]
+            fakes[d.parameter], size = packed[shape]
             state.append((size, 0, 0, 0))
             continue
         sizes = state_bytes("compact" if d.is_compact else "fp32", moments)
@@ -189,6 +195,7 @@ def _plan_row(
             until_backward_ends=(scope := contextlib.ExitStack()),
         )
         with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live, planned_4bit.OpenProducts():
+            skip_repeated_blocks(model, live)
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
             loss.backward()
@@ -219,7 +226,7 @@ def plan_memory(
         load_in_4bit: Plan for a base in nf4 with double quantisation, to which `adapt` must add adapters. The config
             of a checkpoint that is already in 4 bits is planned with its own settings, whatever this says.
         moments: `"auto"` or `"int8"`, as in `PrecisionPolicy`.
-        layouts: The layouts of the masters that get rows. Each row of a large model takes several seconds.
+        layouts: The layouts of the masters that get rows. Each row of a large model takes a few seconds.
         checkpointing: The settings of activation checkpointing that get rows.
     """
     if moments not in ("auto", "int8"):
@@ -264,7 +271,8 @@ def plan_memory(
             ]
     finally:
         planned_device.reset(token)
-    return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision, tuple(notes))
+    flags = ("--moments int8",) * (moments == "int8") + ("--load_in_4bit",) * load_in_4bit
+    return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision, tuple(notes), flags)
 
 
 def _adder(weight: Tensor, in_forward: bool) -> AddProduct | None:

@@ -77,6 +77,26 @@ def test_the_plan_counts_a_weight_while_it_is_dequantised():
     assert planned(config, adapt=lora, load_in_4bit=True).largest_tensor == 4096 * 32 * 4
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_leaving_out_repeated_blocks_changes_no_byte(checkpointing, monkeypatch):
+    config, ran = tiny_config("gpt2", n_layer=7, resid_pdrop=0.1), set()
+
+    def watched(model):
+        for index, block in enumerate(model.transformer.h):
+            block.mlp.register_forward_pre_hook(lambda *_, index=index: ran.add(index))
+        return model
+
+    quick = planned(config, checkpointing=[checkpointing], adapt=watched)
+    assert ran == {0, 1, 5, 6}
+    monkeypatch.setattr("accel_ext.causal_lm.memory.skip_repeated_blocks", lambda model, live: None)
+    assert planned(config, checkpointing=[checkpointing], adapt=watched) == quick and len(ran) == 7
+
+
+def test_advice_repeats_the_flags_that_the_plan_assumed():
+    options = {"batch_size": 1, "block_size": 8, "layouts": ["fp32"], "checkpointing": [False], "capacity": GIB}
+    assert "--moments int8" in plan_memory(tiny_config(num_hidden_layers=1), moments="int8", **options).advice()
+
+
 def test_what_cannot_be_planned_is_refused_or_noted():
     config = tiny_config(num_hidden_layers=1)
     with pytest.raises(PrecisionError, match="Full fine-tuning"):
