@@ -5,7 +5,7 @@ adds is the bytes that it keeps for backward, and an earlier block has shown how
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ class Counter(Protocol):
     now: int  # bytes that are alive
 
 
-def _outline(block: nn.Module) -> Hashable:
+def _outline(block: nn.Module) -> object:
     """All that tells blocks apart, but for their place: layers, settings such as a sliding window, and weights."""
     settings = (
         (path, type(module), name, value)
@@ -27,7 +27,7 @@ def _outline(block: nn.Module) -> Hashable:
     return *settings, *((p.shape, p.dtype, p.requires_grad) for p in block.parameters())
 
 
-def _form(value: object) -> Hashable:
+def _form(value: object) -> object:
     return (value.shape, value.dtype, value.requires_grad) if isinstance(value, Tensor) else None
 
 
@@ -36,8 +36,8 @@ class _Stack:
 
     def __init__(self, blocks: nn.ModuleList, live: Counter) -> None:
         self._outlines, self._live = list(map(_outline, blocks)), live
-        self._kept: dict[Hashable, int] = {}  # by kind of block
-        self._measuring: tuple[Hashable, int] | None = None
+        self._kept: dict[object, int] = {}  # by kind of block
+        self._measuring: tuple[object, int] | None = None
         self._reached = -1
 
     def _add(self, size: int) -> None:
