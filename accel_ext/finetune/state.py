@@ -17,13 +17,14 @@ from .released import RULES, continues_released_run
 
 _DATA, _PRECISION, _LABELS = "the tokenised data", "the mixed precision", "the version of the labels"
 _NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION, _LABELS)  # Checkpoints of version 0.1.0 lack these.
+_MOMENTS = "--moments"  # It may change, but the run is then no longer the same, so the user is told.
 
 
 class Settings(dict[str, str]):
     """What a resumed run must share with the run that saved the checkpoint: JSON values, by the name users know."""
 
     def __init__(self, options: Options, data: Splits) -> None:
-        fixed = [item for item in fields(options) if item.metadata["fixed"]]
+        fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
         values |= {"--block_size": data.block_size, "--packing": data.packed, _DATA: data.digest, _LABELS: 2}
         # The launch profile and the device can choose it too, so the flag alone does not say.
@@ -94,7 +95,9 @@ class RunState:
             relabelled = settings.has_new_labels(saved)
             saved = settings.assumed(saved) | ({_DATA: settings[_DATA]} if relabelled else {})
         changes = [
-            f"{name} was {saved.get(name)}, is {now}" for name, now in settings.items() if saved.get(name) != now
+            f"{name} was {saved.get(name)}, is {now}"
+            for name, now in settings.items()
+            if saved.get(name) != now and name != _MOMENTS
         ]
         if changes:
             raise RecipeError(
@@ -116,6 +119,11 @@ class RunState:
                 "labels, and the best model is chosen from here on. To train on the corrected labels alone, "
                 "start a new run"
             )
+        if (
+            isinstance(settings, Settings)
+            and (was := settings.assumed(state["settings"])[_MOMENTS]) != settings[_MOMENTS]
+        ):
+            _tell(f"--moments was {was}, is {settings[_MOMENTS]}, so from here on the run is rounded differently")
         if isinstance(settings, Settings) and self.step > (updates := settings.updates()):
             _tell(
                 f"the checkpoint is already past the end of this run, after update {self.step} of {updates}, so "

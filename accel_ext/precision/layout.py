@@ -54,12 +54,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def add_memory_advice(error: BaseException, trainable: Sequence[torch.Tensor]) -> None:
+def add_memory_advice(error: BaseException, trainable: Sequence[torch.Tensor], moments: str = "auto") -> None:
     """Follow an out-of-memory error with what would help. It keeps its type and its text, which others match on."""
     if not is_out_of_memory(error) or not trainable:
         return
-    state = {name: sum(p.numel() for p in trainable) * sum(sizes) / GIB for name, sizes in LAYOUTS.items()}
-    options = ["activation checkpointing", "a smaller batch with more gradient_accumulation_steps", "LoRA", "FSDP2"]
+    state = {name: sum(p.numel() for p in trainable) * sum(state_bytes(name, moments)) / GIB for name in LAYOUTS}
+    options = ["activation checkpointing", "a smaller batch with more gradient_accumulation_steps"]
+    options += ['PrecisionPolicy(moments="int8")'] * (moments != "int8") + ["LoRA or QLoRA", "FSDP2"]
     layout = "fp32" if trainable[0].dtype == torch.float32 else "compact"
     if layout == "fp32":
         options.insert(0, f'PrecisionPolicy(master_weights="compact") in fp16 or bf16 ({state["compact"]:.2f} GiB)')

@@ -226,7 +226,8 @@ class Step:
         if discard:
             error.add_note("The weights are intact. The gradients accumulated in this window were discarded.")
             self._window.discard()
-        add_memory_advice(error, [p for p in parameters_of(self._optimizers) if p.requires_grad])
+        trainable = [p for p in parameters_of(self._optimizers) if p.requires_grad]
+        add_memory_advice(error, trainable, self._accelerator.precision_policy.moments)
 
     def _state(self) -> StepState:
         gradients = [buffer for store in self._window.stores for buffer in store.gradients.buffers]

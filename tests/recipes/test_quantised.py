@@ -132,6 +132,7 @@ def test_8_bit_moments_resume_exactly_and_may_change_on_resuming(recipe, tmp_pat
     options["resume_from_checkpoint"] = whole.folder / "step_2"
     assert_same_run(recipe("resumed", moments="int8", **options), whole)
     wide = recipe("fp32", **options)
+    assert '--moments was "int8", is "auto"' in wide.out
     assert wide.results["eval_loss"] == pytest.approx(whole.results["eval_loss"], rel=1e-2)
     sizes = [(run.folder / "step_4" / "optimizer.bin").stat().st_size for run in (whole, wide)]
     assert sizes[0] < 0.6 * sizes[1] and "moments in int8" in whole.out

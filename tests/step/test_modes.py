@@ -107,7 +107,7 @@ def test_out_of_memory_in_backward_leaves_the_weights_and_gives_advice(mode):
     batches, reference, model, accelerator = regression_batches(3), mlp(), mlp(), accelerator_on()
     step = accelerator.make_step(mse, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1)), **mode)
     with model[0].weight.register_post_accumulate_grad_hook(explode):  # noqa: SIM117
-        with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory\..*compact.*checkpointing"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory\..*compact.*checkpointing.*int8"):
             step(batches[0])
     for batch in batches:
         step(batch)
