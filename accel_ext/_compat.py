@@ -449,6 +449,7 @@ def retype_loader(loader: Any, subclass: type) -> None:
 ATTENTION_NAME = "_attn_implementation_internal"
 LOSS_FUNCTION = "_loss_function"
 GPT_NEO_ATTENTION = "_attn"
+KERNEL_SOURCE = "_kernel_repo"
 NO_WEIGHT_DECAY = "_no_weight_decay"
 PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
 
@@ -459,6 +460,29 @@ def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:
     if dtype == torch.float16 or hasattr(module, "_internal_dict"):  # diffusers asks it of bf16 as well
         names += getattr(module, "_keep_in_fp32_modules", None) or ()
     return names
+
+
+def swaps_kernels(module: nn.Module) -> bool:
+    """Whether this is a transformers model that chooses its kernels again in `train()` and `eval()`."""
+    return vars(module).get("_use_kernels", False)
+
+
+def stop_swapping_kernels(model: nn.Module) -> None:
+    """Setting `use_kernels` would also reset each layer's `forward`."""
+    for module in filter(swaps_kernels, model.modules()):
+        vars(module).update(_use_kernels=False, _kernels_mode=None)
+
+
+def kernel_functions(module: nn.Module) -> list[nn.Module]:
+    """The hidden modules through which a layer calls functions that could have a kernel."""
+    return list(vars(module).get("_kernel_funcs", {}).values())
+
+
+def loaded_kernels() -> list[Any]:
+    """The layer classes that the `kernels` package has loaded."""
+    import kernels
+
+    return list(sys.modules[kernels.LayerRepository.__module__]._CACHED_LAYER.values())
 
 
 def before_trainer_resumes(accelerator: Any, action: Callable[[nn.Module], None]) -> None:

@@ -147,6 +147,7 @@ def load_model(
     """`kind` is a class to load with, in place of `AutoModelForCausalLM`.
 
     A quantised model goes straight to this process's device, unless `on_host`. Any other is loaded on the host.
+    Kernels from the Hub are off, so that a run does not depend on whether `kernels` happens to be installed.
     """
     if (name := options.model_name_or_path) is None:
         model = build_model(options, config)
@@ -155,7 +156,7 @@ def load_model(
         arguments = _source(options, name) | quantised.loading_arguments(options, own, on_host)
         with loading("model", name, "--model_name_or_path"):
             model = (kind or transformers.AutoModelForCausalLM).from_pretrained(
-                name, config=own, dtype=dtype, **arguments
+                name, config=own, dtype=dtype, use_kernels=False, **arguments
             )
     grow(model, vocabulary_of(options, config, tokenizer))
     return model.train()

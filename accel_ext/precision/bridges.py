@@ -155,6 +155,15 @@ def _controlled(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> 
         return call(module, *args, **kwargs)
 
 
+def _kernel_if_it_fits(call: Wrapper, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Neither autocast nor type promotion reaches inside a kernel, so mixed dtypes go to the layer's own code."""
+    device, compiles = module._accel_ext_kernel
+    fits = _device_type(args, kwargs) == device and len(_float_dtypes(args, kwargs, list(module.parameters()))) <= 1
+    if fits and (compiles or not torch.compiler.is_compiling()):
+        return call(module, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
 @functools.cache
 def _wrapped(wrapper: Wrapper, function: Wrapper) -> Wrapper:
     """One function per class and method, so that compiled blocks share their guards."""
@@ -200,17 +209,25 @@ def is_kept_in_fp32(module: nn.Module) -> bool:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether `forward` is that of the module's class, with nothing but bridges around it."""
+    """Whether `forward` is that of the module's class, or its kernel, with nothing but bridges around it."""
     if "forward" not in vars(module):
         return True
-    function = type(module).forward
-    for wrapper in getattr(module.forward, "bridges", ()):
+    function, wrappers = type(module).forward, getattr(module.forward, "bridges", ())
+    if _kernel_if_it_fits in wrappers:
+        function = inspect.unwrap(module.forward, stop=lambda inner: not hasattr(inner, "bridges"))
+    for wrapper in wrappers:
         function = _wrapped(wrapper, function)
     return getattr(module.forward, "__func__", None) is function
 
 
 def wrapped_forward(module: Any, wrapper: Wrapper) -> Wrapper:
     return MethodType(_wrapped(wrapper, module.forward.__func__), module)
+
+
+def use_kernel(module: nn.Module, name: str, kernel: Wrapper, device: str, compiles: bool) -> None:
+    """Make a kernel from the Hub the layer's method `name`, for the calls that it can take."""
+    vars(module)["_accel_ext_kernel"] = device, compiles
+    vars(module)[name] = MethodType(_wrapped(_kernel_if_it_fits, kernel), module)
 
 
 def keep_in_fp32(module: nn.Module) -> None:

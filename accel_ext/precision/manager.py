@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from ..errors import PrecisionError
-from . import bridges, casting, compact, layout, quantised, writes
+from . import bridges, casting, compact, hub_kernels, layout, quantised, writes
 from .casting import Decision, Why
 from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
@@ -57,6 +57,7 @@ class PrecisionManager:
         use_compact = self._use_compact(everything, trained, device, compact_obstacle)
         plans = [casting.decide(model, self.policy, self.autocast_dtype, trained, use_compact) for model in models]
         for model, decisions in zip(models, plans, strict=True):
+            hub_kernels.pin(model, device)
             self._cast(model, decisions)
         self._index()
 

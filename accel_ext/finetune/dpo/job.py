@@ -7,7 +7,7 @@ import re
 import torch
 from accelerate.utils import broadcast_object_list
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from ...data.pairs import Pair, PairEncoder, PairLoader, PairSplits
 from .. import summary
@@ -28,7 +28,6 @@ class DPOJob(Job):
         """The model with its weights, which are also the reference. Its dropout is off."""
         model = super().load_model()
         _turn_off_dropout(model)
-        _keep_own_layers(model)
         # Under FSDP2, only the main process may have loaded them.
         (self.starting_weights,) = broadcast_object_list([_digest(model) if self.accelerator.is_main_process else ""])
         return model
@@ -71,16 +70,6 @@ def _turn_off_dropout(model: nn.Module) -> None:
             for name, value in list(vars(owner).items()):
                 if isinstance(value, float) and _RANDOM.search(name):
                     setattr(owner, name, 0.0)
-
-
-def _keep_own_layers(model: nn.Module) -> None:
-    """Where `kernels` is installed, transformers replaces the layers' `forward` at each `eval()` and `train()`.
-
-    Training would then not run the code that scored the pairs.
-    """
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and module.use_kernels:
-            module.use_kernels = False
 
 
 def _digest(model: nn.Module) -> str:
