@@ -84,7 +84,8 @@ def with_doubled_norms():
 
 def step_of(model, mode, precision="no"):
     accelerator = accelerator_on("cpu", precision)
-    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(trainable, 0.1))
     return accelerator.make_step(causal_lm_loss, model.train(), optimizer, **mode)
 
 
