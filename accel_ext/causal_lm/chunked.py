@@ -48,11 +48,12 @@ class Head(NamedTuple):
     rows_vary: bool  # from batch to batch, so that a kernel should be compiled for any number
 
 
-def _chunk_size(tokens: int, vocabulary: int, device: torch.device) -> int:
-    """Equal chunks, so that one compiled kernel serves them all."""
+def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows: int = 1) -> int:
+    """Equal chunks, so that one compiled kernel serves them all. One of `enough_rows` is not split for its share."""
     kind = "cpu" if (planned_device.get() or device.type) == "cpu" else "gpu"
     most = max(8, _CHUNK_LOGITS[kind] // vocabulary // 8 * 8)
-    fewest = max(2 if tokens * vocabulary <= _TINY_LOGITS else 4, -(-tokens // most))
+    for_its_share = min(2 if tokens * vocabulary <= _TINY_LOGITS else 4, -(-tokens // enough_rows))
+    fewest = max(for_its_share, -(-tokens // most), 1)
     for count in range(fewest, 2 * fewest):
         if tokens % (count * 8) == 0:
             return tokens // count
@@ -120,7 +121,9 @@ def _operands(
     vocabulary, tokens = len(weight), len(hidden)
     # Half products run at full rate only on aligned sizes, and GPT-2's 50,257 is odd.
     extra = -vocabulary % _VOCABULARY_ALIGNMENT if job.dtype.itemsize == 2 and vocabulary % 8 else 0
-    size = _chunk_size(tokens, vocabulary + extra, hidden.device)
+    # Each chunk reads the weight twice and rewrites its gradient, which costs more than logits smaller than the weight.
+    # An uncompiled step keeps the chunks, and so the rounding, with which released checkpoints were trained.
+    size = _chunk_size(tokens, vocabulary + extra, hidden.device, weight.shape[1] if job.compile else 1)
     size = max(size, 2) if job.rows_vary else size  # a compiler treats 1 as a size of its own
     return (
         _padded(hidden.to(job.dtype), -tokens % size),
