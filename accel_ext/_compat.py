@@ -302,6 +302,11 @@ def traced_value(node: Any) -> Any:
     return node.meta.get("example_value")
 
 
+def is_checkpoint_call(node: Any) -> bool:
+    """Its arguments are a graph, and then that graph's inputs."""
+    return node.op == "call_function" and getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
 def is_plain_in_trace(node: Any) -> bool:
     value = traced_value(node)
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested

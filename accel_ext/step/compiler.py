@@ -85,7 +85,7 @@ class Compiler:
             arguments = new.arguments(inputs)
         if not (new.joined or new.tapped):
             return self._with_backend(graph, inputs)
-        kept = len(arguments) - new.added
+        kept = len(new.kept)
         compiled = self._with_backend(new.graph, [*arguments[:kept], *_compat.with_fixed_shapes(arguments[kept:])])
         self.joined_layers += new.joined
         self.tapped_layers += new.tapped

@@ -92,7 +92,7 @@ class Rewritten:
         self._values = dict(zip(placeholders, inputs, strict=True))
         self._index = {node: index for index, node in enumerate(placeholders)}
         self._last = placeholders[-1] if placeholders else None
-        self._extras: list[Extra] = []
+        self.extras: list[Extra] = []
         self.joined = self.tapped = 0  # layers
         groups: dict[Hashable, list[_Layer]] = {}
         for layer in filter(None, [_as_layer(node, self._values) for node in self._graph.nodes]):
@@ -101,19 +101,42 @@ class Rewritten:
         for group in groups.values():
             for layers in [group] if self._can_join(group) else [[layer] for layer in group]:
                 self._replace(layers)
-        unused = [node for node in weights if not node.users]
-        self._kept = [index for index, node in enumerate(placeholders) if node not in unused]
+        bodies = {}
+        for node in list(filter(_compat.is_checkpoint_call, self._graph.nodes)):
+            weights.update(filter(self._values.__contains__, node.args[1:]))
+            name = f"accel_ext_{node.name}"
+            bodies[name] = self._rewrite_body(node, getattr(original, node.args[0].target), name)
+        unused = [node for node in weights if not node.users and isinstance(self._values[node], Tensor)]
+        self.kept = [index for index, node in enumerate(placeholders) if node not in unused]
         for node in unused:
             self._graph.erase_node(node)
-        self.graph = fx.GraphModule(original, self._graph)
+        reads = (node.target for node in self._graph.nodes if node.op in ("get_attr", "call_module"))
+        attributes = {name: bodies.get(name) or operator.attrgetter(name)(original) for name in map(str, reads)}
+        self.graph = fx.GraphModule(attributes, self._graph)
         del self._values, self._index, self._graph, self._last  # they hold the first block's tensors
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
-        return [*(given[index] for index in self._kept), *(extra(given) for extra in self._extras)]
+        return [*(given[index] for index in self.kept), *(extra(given) for extra in self.extras)]
 
-    @property
-    def added(self) -> int:
-        return len(self._extras)
+    def _rewrite_body(self, node: fx.Node, body: fx.GraphModule, name: str) -> fx.GraphModule:
+        """Activation checkpointing makes a block one call of another graph. The call is pointed at `name`."""
+        given: list[Any] = list(node.args[1:])
+        # A weight that is also used outside the call is not shown to the body, which then leaves its layer alone.
+        indices = [self._index.get(x) if isinstance(x, fx.Node) and len(x.users) == 1 else None for x in given]
+
+        def picked(arguments: Sequence[Any]) -> list[Any]:
+            return [None if index is None else arguments[index] for index in indices]
+
+        inner = Rewritten(body, picked(list(self._values.values())), self._handle_of)
+        inner.graph.meta.update(body.meta)  # it holds the policy of selective checkpointing
+        added = [self._new_input(lambda arguments, extra=extra: extra(picked(arguments))) for extra in inner.extras]  # type: ignore[misc]
+        old: Any = node.args[0]
+        with self._graph.inserting_before(node):
+            node.args = self._graph.create_node("get_attr", name), *(given[index] for index in inner.kept), *added
+        if not old.users:
+            self._graph.erase_node(old)
+        self.joined, self.tapped = self.joined + inner.joined, self.tapped + inner.tapped
+        return inner.graph
 
     def _key(self, layer: _Layer) -> Hashable:
         if layer.transposed or not _is_unchanged(layer.input):
@@ -145,8 +168,8 @@ class Rewritten:
 
     def _new_input(self, extra: Extra) -> fx.Node:
         with self._graph.inserting_after(self._last):
-            self._last = self._graph.placeholder(f"accel_ext_input_{len(self._extras)}")
-        self._extras.append(extra)
+            self._last = self._graph.placeholder(f"accel_ext_input_{len(self.extras)}")
+        self.extras.append(extra)
         return self._last
 
     def _replace(self, layers: list[_Layer]) -> None:

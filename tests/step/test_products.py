@@ -48,13 +48,13 @@ def products(counts):
 
 @pytest.mark.parametrize(
     ("make", "mode", "accumulation", "saved"),
-    [(tiny_lm, "both", 1, 17), (lora, "compile", 1, 20), (recomputed, "compile", 2, 1)],
+    [(tiny_lm, "both", 1, 17), (lora, "compile", 1, 20), (recomputed, "compile", 2, 6)],
     ids=["llama", "LoRA", "recomputed"],
 )
 def test_fewer_products_give_a_plain_loops_weights(make, mode, accumulation, saved, device, monkeypatch, tmp_path):
     monkeypatch.setattr(linear_pass, "_SMALL", 600)  # so that only adapters are joined by copying
     monkeypatch.setattr(flat, "_BUCKET_LIMITS", (17_000, 17_000))  # one ends inside the second block's Q, K and V
-    model, reference, batches = make(), make().to(device), token_batches(6, device=device)
+    model, reference, batches = make(), make().to(device), token_batches(6, tokens=12, device=device)
     keys, step = (
         list(model.state_dict()),
         step_for(model, mode, device=device, gradient_accumulation_steps=accumulation),
