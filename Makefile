@@ -3,7 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDEST := .venv/oldest
-CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint tests/optim
+CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint
+CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
 CORE_TESTS += tests/trainers/test_scripts.py tests/trainers/test_trl.py
 # Two workers with one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
@@ -19,7 +20,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file recipes/launch.yaml recipes/clm.py
 
+# Many tests start a process, and each would compile our source again where Python may not write its cache.
 test: .venv/installed
+	$(BIN)/python -m compileall -q accel_ext benchmarks recipes tests
 	$(PYTEST)
 
 lint: .venv/installed

@@ -5,6 +5,8 @@ import torch
 
 from tests.support import reset_accelerate
 
+gc.set_threshold(10_000)  # tracing makes so many objects that the default of 700 slows it
+
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_collections():

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import speed
 from benchmarks.gpu import __main__ as gpu
-from benchmarks.gpu.pieces import PIECES
+from benchmarks.gpu.pieces import PIECES, Piece
 from benchmarks.gpu.profiling import Span, summarise
 from benchmarks.workloads import WORKLOADS, variant
 
@@ -31,7 +31,16 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", PIECES)
+SAME_ON_CPU = ("speed-135m", "speed-gpt2", "speed-0.5b")
+
+
+def test_the_pieces_on_full_rows_are_one_at_tiny_sizes(tmp_path):
+    """So running the first runs them all."""
+    fitted = (Piece("cpu", tmp_path, tmp_path).fitted(PIECES[name].keywords["name"]) for name in SAME_ON_CPU)
+    assert len({WORKLOADS[name] for name in fitted}) == len({PIECES[name].func for name in SAME_ON_CPU}) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in PIECES if name not in SAME_ON_CPU[1:]])
 def test_each_piece_runs(name, run):
     status, pieces = run(name)
     assert status == 0, "\n".join(pieces[name]["log"])

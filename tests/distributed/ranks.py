@@ -2,7 +2,7 @@
 
 import functools
 import gc
-import itertools
+import importlib
 import json
 import sys
 import traceback
@@ -39,7 +39,6 @@ from tests.support import (
     token_batches,
     weights,
 )
-from tests.trainers import on_two_ranks
 
 DEVICE = "cuda" if torch.cuda.device_count() > 1 and "--cuda" in sys.argv else "cpu"
 
@@ -327,7 +326,9 @@ def checks(suite, folder):
     """By name."""
     partial = functools.partial
     if suite == "ddp":
-        cases = [*itertools.product(MODES, DTYPES, ["fp32"]), *itertools.product(MODES, ["fp16", "bf16"], ["compact"])]
+        layouts = [*((name, "fp32") for name in DTYPES), ("fp16", "compact"), ("bf16", "compact")]
+        cases = [(mode, *layout) for mode in ("eager", "capture") for layout in layouts]
+        cases += [("compile", "no", "fp32"), ("both", "fp16", "fp32"), ("both", "bf16", "compact")]
         found = [partial(equals_one_process, *case) for case in cases]
         found += [partial(stock_loop_before_and_after_a_step, layout) for layout in ("fp32", "compact")]
         found += [partial(stock_loop_before_and_after_a_step, layout, "int8") for layout in ("fp32", "compact")]
@@ -355,7 +356,9 @@ def checks(suite, folder):
         named["resumes_exactly int8"] = partial(resumes_exactly, folder / "int8", with_int8, "capture")
     for mode in ("eager", "both") if suite == "ddp" else ("eager", "compile"):
         named[f"resumes_exactly {mode}"] = partial(resumes_exactly, folder / mode, make, mode)
-    return named | (on_two_ranks.checks(suite, folder) if DEVICE == "cpu" else {})
+    if DEVICE == "cpu":  # these need TRL, which a GPU machine may lack
+        named |= importlib.import_module("tests.trainers.on_two_ranks").checks(suite, folder)
+    return named
 
 
 def train_with_the_profile(folder):

@@ -1,15 +1,15 @@
 import math
 
-import datasets
 import pytest
 import torch
-import trl
 
 from accel_ext import Accelerator, trainers
 from tests.data.support import CHATML, CLEAN_ROWS, chats, make_tokenizer
 from tests.quantised import quantised_lm, trainable
 from tests.support import assert_same, tiny_lm
 from tests.trainers.support import compare, logs, lora_config, trainer_of
+
+datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
 
 MARKED = CHATML.replace(
     "{{ m.content }}<|end|>",
