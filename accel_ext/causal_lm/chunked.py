@@ -60,9 +60,9 @@ def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows:
     return -(-tokens // fewest)
 
 
-def _with_entropy(correct: Tensor, log_probabilities: Tensor, counted: Tensor) -> Tensor:
-    entropies = -log_probabilities.exp().mul_(log_probabilities).sum(dim=1)
-    return torch.stack([correct.float(), torch.where(counted, entropies, 0.0).sum()])
+def _with_entropy(correct: Tensor, terms: Tensor, counted: Tensor) -> Tensor:
+    """`terms` are each probability times its logarithm."""
+    return torch.stack([correct.float(), -torch.where(counted, terms.sum(dim=1), 0.0).sum()])
 
 
 def softmax_chunk(
@@ -70,7 +70,8 @@ def softmax_chunk(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The summed loss, the number of right guesses, and `factor` times the loss's gradient by the logits.
 
-    With `entropy`, the second result is a pair: the right guesses, and the summed entropy of the predictions.
+    With `entropy`, the second result is a pair: the right guesses, and the summed entropy of the predictions. The
+    logits may then be overwritten.
     """
     counted = labels != IGNORED
     targets = torch.where(counted, labels, 0).unsqueeze(1)
@@ -81,14 +82,20 @@ def softmax_chunk(
     correct = (scores.max(dim=1).indices == labels).sum()
     log_probabilities = scores.log_softmax(dim=1)
     loss = -torch.where(counted, log_probabilities.gather(1, targets).squeeze(1), 0.0).sum()
-    if entropy:
-        correct = _with_entropy(correct, log_probabilities[:, :vocabulary], counted)
+    is_compiling = torch.compiler.is_compiling()
+    if entropy:  # uncompiled, a new tensor of this size costs more than the arithmetic, so the scores make way
+        spare = None if is_compiling or rule.softcap is not None else scores
+        probabilities = log_probabilities.exp() if spare is None else torch.exp(log_probabilities, out=spare)
+        terms = log_probabilities * probabilities if is_compiling else log_probabilities.mul_(probabilities)
+        correct = _with_entropy(correct, terms[:, :vocabulary], counted)
+    elif factor is not None:
+        probabilities = log_probabilities.exp() if is_compiling else log_probabilities.exp_()
     if factor is None:
         return loss, correct, None
-    if torch.compiler.is_compiling():  # a scatter would split the fused kernel
-        gradient = log_probabilities.exp() - (columns == targets).float()
+    if is_compiling:  # a scatter would split the fused kernel
+        gradient = probabilities - (columns == targets).float()
     else:
-        gradient = log_probabilities.exp_().scatter_add_(1, targets, torch.full_like(targets, -1, dtype=torch.float32))
+        gradient = probabilities.scatter_add_(1, targets, torch.full_like(targets, -1, dtype=torch.float32))
     if rule.softcap is not None:
         gradient.mul_(1 - (capped / rule.softcap).square())
     gradient.mul_((counted * (factor * rule.multiplier)).unsqueeze(1))
@@ -267,7 +274,7 @@ def mean_loss(
     def of_chunk(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         correct = (logits.argmax(dim=1) == targets).sum()
         if entropy:
-            correct = _with_entropy(correct, logits.detach().log_softmax(dim=1), targets != IGNORED)
+            correct = _with_entropy(correct, -torch.special.entr(logits.detach().softmax(dim=1)), targets != IGNORED)
         return F.cross_entropy(logits, targets, reduction="sum"), correct
 
     if head.weight is None:
