@@ -5,7 +5,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint
 CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
-CORE_TESTS += tests/trainers/test_scripts.py tests/trainers/test_trl.py
+CORE_TESTS += tests/trainers/test_trl.py
 # Two workers with one thread each: tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 

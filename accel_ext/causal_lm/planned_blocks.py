@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 class Counter(Protocol):
+    """What counts the bytes that are alive."""
+
     now: int  # bytes that are alive
 
 

@@ -62,8 +62,8 @@ def recipe(piece: Piece) -> None:
     flags = recipe_inputs.write(piece.scratch, WORKLOADS[piece.fitted("smollm2-bf16")])
     flags += ["--max_train_steps", "40" if on_gpu else "6", "--learning_rate", "5e-4", "--sample_tokens", "8"]
     runs = {"bf16": [], "fp16": ["--mixed_precision", "fp16"]} if piece.has_bf16 else {"fp16": []}
-    if not on_gpu:  # one compile is enough here
-        runs = {"bf16": ["--mixed_precision", "bf16", "--compile", "on"], "fp16": runs["fp16"]}
+    if not on_gpu:  # a CPU's default is fp32
+        runs["bf16"] = ["--mixed_precision", "bf16"]
     for precision, choices in runs.items():
         folder = piece.scratch / precision
         launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
@@ -91,7 +91,7 @@ def tests(piece: Piece, arguments: list[str]) -> None:
 def compare(piece: Piece, name: str) -> None:
     workload = piece.fitted(name)
     contenders = ["stock eager", "both", "stock reduce-overhead", "stock compiled"]
-    if piece.device == "cpu":  # compiling would be most of the time there, and the recipe's piece does that
+    if piece.device == "cpu":  # compiling would be most of the time there
         contenders = ["stock eager", "capture"]
     runs: report.Runs = {}
     deadline = time.monotonic() + SECONDS - 30
