@@ -1,6 +1,7 @@
 """Many tensors as rows of a few flat buffers, so that an update's cost does not depend on how many there are."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,3 +113,18 @@ def hide_shared_storage(module: nn.Module, state: dict[str, Any], prefix: str, _
     for name, _parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if prefix + name in state:
             state[prefix + name] = standalone(state[prefix + name])
+
+
+def hide_shared_storage_of(weights: set[Tensor], modules: Iterable[nn.Module]) -> None:
+    """Give that hook to each module that owns one of these weights."""
+    for module in modules:
+        owns_one = not weights.isdisjoint(module.parameters(recurse=False))
+        if owns_one and not _compat.has_state_dict_hook(module, hide_shared_storage):
+            module.register_state_dict_post_hook(hide_shared_storage)
+
+
+def shared_addresses(tensors: Iterable[Tensor], models: Iterable[nn.Module]) -> set[int]:
+    """Where two or more of these tensors and the models' own begin. Moving one of those would separate them."""
+    tensors = {*tensors, *(tensor for model in models for tensor in (*model.parameters(), *model.buffers()))}
+    counts = Counter(tensor.data_ptr() for tensor in tensors if tensor.numel() and not tensor.is_sparse)
+    return {address for address, count in counts.items() if count > 1}

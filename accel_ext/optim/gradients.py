@@ -68,10 +68,8 @@ class FlatGradients:
             parameter.grad = gradient
         self.shown = mask
 
-    def buffer_of(self, parameter: Tensor) -> Tensor | None:
-        """Ready to be added to."""
-        if (index := self.index_of.get(parameter)) is None:
-            return None
+    def ready_buffer(self, index: int) -> Tensor:
+        """One parameter's gradient, ready to be added to."""
         if self._stale[index]:
             self._stale[index] = False
             self.views[index].data.zero_()
@@ -106,7 +104,7 @@ class FlatGradients:
         for index in indices:
             parameter, view = self.parameters[index], self.views[index]
             if self._expected[index] is None:  # it was stale, so autograd could not add to it
-                self.buffer_of(parameter)
+                self.ready_buffer(index)
                 if parameter.grad is not None:
                     view.add_(parameter.grad)
             elif parameter.grad is not view:  # a hook replaced it, or the loss function cleared it
@@ -171,9 +169,6 @@ class ShardedGradients:
 
     def show(self, mask: int) -> None:
         pass
-
-    def buffer_of(self, parameter: Tensor) -> None:
-        return None
 
     def before_forward(self, holds_old: bool = False) -> None:
         pass

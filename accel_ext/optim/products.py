@@ -58,7 +58,7 @@ class ProductSink:
             start += len(total)
 
     def add(self, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right`. Rows of `left` beyond the last matrix are padding."""
+        """Add `left @ right`, whose rows are those of the matrices in order."""
         for gradients, indices, total, rows in self._parts:
             part = left if len(total) == left.shape[0] else left[rows]
             add_product(total, part, right, gradients.take_for_product(indices))

@@ -1,6 +1,5 @@
 """The home of one optimizer's weights, remainders, gradients and moments."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
@@ -16,7 +15,7 @@ from ..precision.manager import parameters_of
 from ..precision.policy import HALF_DTYPES
 from . import int8
 from .compact_hooks import refuse_plain_step
-from .flat import hide_shared_storage
+from .flat import hide_shared_storage_of, shared_addresses
 from .fused import FusedUpdate
 from .gradients import FlatGradients, ShardedGradients
 from .rules import rule_of
@@ -120,13 +119,10 @@ class Store:
             self.gradients = FlatGradients(self.parameters, int8.BLOCK if is_int8 else None)
             if self.obstacle is None and (rule := rule_of(self.optimizer)):
                 self.fused = FusedUpdate(self.optimizer, rule, self.gradients, self.moments)
-        ours = set(self.parameters)
         modules = [module for model in self._models for module in model.modules()]
         self._sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
-        for module in modules if self.fused else ():
-            owns_ours = not ours.isdisjoint(module.parameters(recurse=False))
-            if owns_ours and not _compat.has_state_dict_hook(module, hide_shared_storage):
-                module.register_state_dict_post_hook(hide_shared_storage)
+        if self.fused:
+            hide_shared_storage_of(set(self.parameters), modules)
         self._groups = TensorLists(map(_params_of, self.optimizer.param_groups))
         self._hooks, self._placement = len(_compat.step_hooks(self.optimizer)), self._current_placement()
 
@@ -145,10 +141,8 @@ class Store:
             return "its parameters are on several devices"
         if not ours.isdisjoint(parameters_of(o for o in self._optimizers() if o is not self.optimizer)):
             return "another optimizer holds some of its parameters"
-        tensors = ours | {t for model in self._models for t in (*model.parameters(), *model.buffers())}
-        addresses = Counter(t.data_ptr() for t in tensors if t.numel() and not t.is_sparse)
         recurrent = (m for model in self._models for m in model.modules() if isinstance(m, nn.RNNBase))
-        if any(addresses[p.data_ptr()] > 1 for p in ours):
+        if not shared_addresses(ours, self._models).isdisjoint(map(Tensor.data_ptr, ours)):
             return "some of its parameters share memory with other tensors"
         if any(p.is_cuda and p in ours for module in recurrent for p in module.parameters()):
             return "cuDNN keeps recurrent weights in a buffer of its own"

@@ -48,7 +48,6 @@ class HalfCopies:
         usable = self._dtype is not None and all(map(bridges.has_own_forward, modules[1:]))
         self._modules, self._layers = modules, list(filter(self._suits, layers)) if usable else []
         self._make([])
-        self._has_seen_hooks = False
 
     def _make(self, layers: Sequence[nn.Module]) -> None:
         self._copy_of: dict[Tensor, Tensor] = {}
@@ -65,7 +64,7 @@ class HalfCopies:
         self._versions: list[int] | None = None
         self._sample: Tensor | None = None
 
-    def _follow_hooks(self) -> None:
+    def follow_hooks(self) -> None:
         """A forward hook may write to a master, and a gradient hook wants the master's own gradient."""
         hooked = bool(self._layers) and any(map(_compat.has_forward_hooks, self._modules))
         layers = [m for m in self._layers if not (hooked or any(map(_compat.has_gradient_hooks, m.parameters())))]
@@ -110,10 +109,7 @@ class HalfCopies:
         if not self._window.accumulates:
             self._cast()
 
-    def before_micro_batch(self, hooks_may_have_changed: bool) -> None:
-        if hooks_may_have_changed or not self._has_seen_hooks:
-            self._follow_hooks()
-            self._has_seen_hooks = True
+    def before_micro_batch(self) -> None:
         if self._masters and self._window.accumulates:
             versions = list(map(_compat.version_of, self._masters))
             if self._window.calls == 0 or versions != self._versions or not self._lasts_a_window:

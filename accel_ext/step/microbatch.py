@@ -73,18 +73,17 @@ class MicroBatch:
         model: nn.Module,
         window: Window,
         compiler: Compiler | None,
-        captured: bool,
         pause: Callable[[Callable[[], None]], None],
     ) -> None:
         self._accelerator, self._loop, self._window = accelerator, loop, window
         self._loss_fn, self._promises, self.where = loss_fn, promises_of(loss_fn), location.of_function(loss_fn)
-        self.model, self._compiler, self._captured = model, compiler, captured
+        self.model, self._compiler, self._captured = model, compiler, window.is_captured
         self._casts = getattr(accelerator.autocast_handler, "enabled", True)
         self.copies = HalfCopies(window, loop.precision.autocast_dtype if self._casts else None)
         self.direct = DirectGradients(window, self.copies)
         self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
-        self._is_direct = False
+        self.is_direct = False  # whether products write their gradients straight to the buffers
         self.ran = False  # a replay does not set it
         self.verified = False
         self.window_is_whole = True  # false while a backward pass is half done
@@ -103,13 +102,9 @@ class MicroBatch:
         """Before a micro-batch, if the hooks may have changed."""
         promises = self._promises
         is_direct = self._compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
-        if (is_direct := is_direct and self.direct.is_possible()) != self._is_direct:
-            self._is_direct, self._forwards = is_direct, None
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether products write their gradients straight to the buffers."""
-        return self._is_direct
+        if (is_direct := is_direct and self.direct.is_possible()) != self.is_direct:
+            self.is_direct, self._forwards = is_direct, None
+        self.copies.follow_hooks()
 
     def verify(self) -> None:
         """After the first one: check that the optimizers hold the model that the loss ran."""
@@ -147,9 +142,9 @@ class MicroBatch:
     def _surroundings(self, batch: Batch, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         if compiler is not None and self._forwards is None:
-            handle_of = self.direct.handle_of if self._is_direct else None
+            handle_of = self.direct.handle_of if self.is_direct else None
             self._forwards = compiler.forward_swaps(self._roots, self._captured, handle_of)
-            self._forwards += self.direct.embedding_swaps() if self._is_direct else []
+            self._forwards += self.direct.embedding_swaps() if self.is_direct else []
         backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
         context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, self.copies.get, stack)
         with (
@@ -169,7 +164,7 @@ class MicroBatch:
         return window.scale / window.size  # the loss may return another weight
 
     def _product_adder(self, weight: Tensor, in_forward: bool) -> AddProduct | None:
-        may = self._promises.is_the_chunked_loss if in_forward else self._is_direct
+        may = self._promises.is_the_chunked_loss if in_forward else self.is_direct
         if not may or weight.dtype != torch.float32 or _compat.has_gradient_hooks(weight):
             return None
         if (sink := self.direct.sink_of([weight])) is None:
@@ -189,7 +184,7 @@ class MicroBatch:
         """The forward pass alone, compiled, in whatever mode the models are. The window is not touched."""
         never_differentiates = promises_of(loss_fn or self._loss_fn).never_differentiates
         compiler, loss_fn = self._compiler, self._compiled_for(loss_fn or self._loss_fn, batch)
-        handle_of = self.direct.handle_of if self._is_direct and never_differentiates else None
+        handle_of = self.direct.handle_of if self.is_direct and never_differentiates else None
         with (
             running(StepContext(compiler)),
             swapped(_module_swaps(state.modules)),

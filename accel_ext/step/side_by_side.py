@@ -1,13 +1,12 @@
 """Laying the weights of neighbouring linear layers side by side in memory, so that one product can use them all."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from ..optim.flat import as_one_matrix, hide_shared_storage
+from ..optim.flat import as_one_matrix, hide_shared_storage_of, shared_addresses
 from .regions import has_repeated_blocks
 
 
@@ -37,18 +36,15 @@ def move_side_by_side(weights: list[Tensor]) -> None:
 
 def move_frozen_weights(model: nn.Module, held: Container[Tensor]) -> None:
     """Those under an adapter, for one. An optimizer lays out the weights that it holds itself."""
-    addresses = Counter(tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_sparse)
+    shared = shared_addresses([], [model])
 
     def if_free(weight: Tensor) -> Tensor | None:
         is_plain = isinstance(weight, nn.Parameter) and type(weight.detach()) is Tensor and _compat.has_values(weight)
-        is_free = is_plain and not weight.requires_grad and weight not in held and addresses[weight.data_ptr()] == 1
+        is_free = is_plain and not weight.requires_grad and weight not in held and weight.data_ptr() not in shared
         return weight if is_free else None
 
     modules, moved = list(model.modules()), set()
     for weights in siblings(modules, if_free) if has_repeated_blocks(model) else ():
         move_side_by_side(weights)
         moved.update(weights)
-    for module in modules:
-        owns_one = not moved.isdisjoint(module.parameters(recurse=False))
-        if owns_one and not _compat.has_state_dict_hook(module, hide_shared_storage):
-            module.register_state_dict_post_hook(hide_shared_storage)
+    hide_shared_storage_of(moved, modules)

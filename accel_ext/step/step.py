@@ -1,6 +1,5 @@
 """The object that `make_step` returns."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,12 +9,10 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..capture import location
-from ..capture.audit import Audit
-from ..capture.graphs import Graphs, StepState
+from ..capture.graphs import Graphs
 from ..capture.inputs import map_tensors
-from ..capture.rehearsal import norm_statistics, rehearsal
 from ..capture.runner import Runner
-from ..optim.divergence import NonFiniteTracer, SkipCounter
+from ..optim.divergence import SkipCounter
 from ..optim.loop import StockLoop
 from ..optim.reducer import reducer_for
 from ..optim.updater import Updater
@@ -26,6 +23,7 @@ from .aftermath import Aftermath
 from .compiler import Compiler
 from .context import promises_of
 from .edits import EditWatcher
+from .inspector import Inspector
 from .microbatch import MicroBatch
 from .modes import resolve_modes
 from .side_by_side import move_frozen_weights
@@ -82,28 +80,24 @@ class Step:
         )
         taped = captures.on and device.type == "cpu"
         self._compiler = Compiler(plugin, compiles.required, self.stats, where, taped) if compiles.on else None
-        self._graphs = Runner(self.stats)
-        if captures.on:
-            rehearse = self._rehearse if compiles.on else None
-            self._graphs = Graphs(device, captures.required, self.stats, where, rehearse, self._state)
-
         stores = [optimizer.store for optimizer in self._optimizers]
-        self._window = self._window_class(Updater(stores, reducer, max_grad_norm), loop.scale, device)
-        self._micro_batch = MicroBatch(
-            accelerator, loop, loss_fn, model, self._window, self._compiler, captures.on, self._graphs.pause
+        self._window = window = self._window_class(
+            Updater(stores, reducer, max_grad_norm), loop.scale, device, captures.on
         )
+        self._micro_batch = MicroBatch(accelerator, loop, loss_fn, model, window, self._compiler, self._pause)
         all_optimizers = _compat.prepared(accelerator, "optimizers")
-        # Under accumulation, a first micro-batch that overwrites would need a second graph for each shape.
-        window, micro_batch = self._window, self._micro_batch
-        window.may_overwrite = lambda: micro_batch.is_direct and not (captures.on and window.accumulates)
         if self._compiler is not None and not reducer.is_sharded:
             self._compiler.rewrites_layers = True
             move_frozen_weights(model, set(parameters_of(all_optimizers)))
         self._edits = EditWatcher(loss_fn, model, loop.precision, self._optimizers, all_optimizers, captures.on)
+        self._inspector = inspector = Inspector(self._micro_batch, window, self._edits.python_state, self.run_aside)
+        self._graphs = Runner(self.stats)
+        if captures.on:
+            rehearse = inspector.rehearse if compiles.on else None
+            self._graphs = Graphs(device, captures.required, self.stats, where, rehearse, inspector.written_state)
         self._skips, self._has_surveyed = SkipCounter(), False
         self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
-        self._recent: list[tuple[Batch, Tensor | None]] = []  # batches and their losses, for a diagnosis
 
     def __call__(self, batch: Batch, *, last: bool = False) -> StepOutput:
         """Train on one micro-batch. `last=True` closes the window early, as the end of a prepared loader does."""
@@ -161,13 +155,14 @@ class Step:
             window.reducer.may_start_early = closes and window.reducer.processes > 1
             if window.reducer.may_start_early:
                 window.follow_hyperparameters()  # buffers cannot be rebuilt once their all-reduce has begun
-            hooks_may_have_changed = self._follow_edits()
-            window.open(accelerator.gradient_state.num_steps, (optimizer.store for optimizer in self._loop.optimizers))
+            self._follow_edits()
+            all_stores = (optimizer.store for optimizer in self._loop.optimizers)
+            window.open(accelerator.gradient_state.num_steps, all_stores, micro_batch.is_direct)
             accelerator.gradient_state.sync_gradients = last
             # A whole window is kept only if it may be skipped: in fp16, or after a skip.
-            kept = window.calls and (self._skips.in_a_row or window.loss_scale.is_dynamic)
-            self._recent = [*(self._recent if kept else ()), (batch, None)]
-            micro_batch.copies.before_micro_batch(hooks_may_have_changed)
+            may_be_skipped = self._skips.in_a_row > 0 or window.loss_scale.is_dynamic
+            self._inspector.note_batch(batch, keep_earlier=window.calls > 0 and may_be_skipped)
+            micro_batch.copies.before_micro_batch()
             with window.reducer.before_micro_batch(last):
                 loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
         except BaseException as error:
@@ -182,18 +177,19 @@ class Step:
         self._aftermath.settle()  # the device has work now, and has finished the last update
         if not micro_batch.verified:
             micro_batch.verify()
-        self._recent[-1] = batch, (loss := loss.clone())
+        self._inspector.note_loss(loss := loss.clone())
         return loss, map_tensors(Tensor.clone, metrics)
 
-    def _follow_edits(self) -> bool:
-        """Returns whether the hooks may have changed. Only a captured step watches those."""
+    def _pause(self, callback: Callable[[], None]) -> None:
+        self._graphs.pause(callback)
+
+    def _follow_edits(self) -> None:
         if change := self._edits.change():
             self._micro_batch.survey(self._edits.python_state, self._shielded_weights())
             self._has_surveyed = True
         self._graphs.note_change(change)
-        if hooks_may_have_changed := change is not None or not self._modes[1].on:
+        if change is not None or not self._window.is_captured:  # only a captured step watches the hooks
             self._micro_batch.follow_hooks()
-        return hooks_may_have_changed
 
     def _shielded_weights(self) -> list[Tensor]:
         """The trainable weights whose `grad` a micro-batch leaves as it was."""
@@ -222,20 +218,15 @@ class Step:
             self._micro_batch.copies.distrust()
         self._skips.record(result.overflowed, result.scale, self._window.loss_scale, self._diagnose)
 
+    def _diagnose(self) -> str:
+        return self._inspector.find_non_finite(self._loop.precision.autocast_dtype)
+
     def _after_error(self, error: BaseException, discard: bool) -> None:
         if discard:
             error.add_note("The weights are intact. The gradients accumulated in this window were discarded.")
             self._window.discard()
         trainable = [p for p in parameters_of(self._optimizers) if p.requires_grad]
         add_memory_advice(error, trainable, self._accelerator.precision_policy.moments)
-
-    def _state(self) -> StepState:
-        gradients = [buffer for store in self._window.stores for buffer in store.gradients.buffers]
-        state = self._edits.python_state
-        # cuDNN keeps a random state of its own for a recurrent layer's dropout, which cannot be put back.
-        in_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout and m.training for m in state.modules)
-        can_be_undone = not (in_cudnn and self._window.device.type == "cuda")
-        return StepState(gradients, norm_statistics(state), can_be_undone, self._window.overwrites)
 
     def run_aside(self, function: Callable[[], T], *, may_repeat: bool = True) -> T:
         """Call `function`, such as an evaluation, in the GPU memory that the step's graphs keep between steps.
@@ -246,20 +237,6 @@ class Step:
         """
         return self._graphs.run_aside(function, may_repeat)
 
-    def _rehearse(self, batch: Batch, audit: Audit) -> None:
-        with rehearsal(audit, self._edits.python_state, self._micro_batch.where):
-            self._micro_batch.forward_only(batch)
-
-    def _diagnose(self) -> str:
-        spoilt = (batch for batch, loss in self._recent if loss is not None and not loss.isfinite())
-        tracer = NonFiniteTracer(self._edits.python_state.roots)
-        try:
-            batch = next(spoilt, self._recent[-1][0])
-            self.run_aside(lambda: self._rehearse(batch, Audit(self._window.device, strict=False)))
-        finally:
-            finding = tracer.finish(self._loop.precision.autocast_dtype)
-        return finding
-
     def describe_modes(self) -> str:
         """Say in one line whether the step will be compiled and captured, and why."""
         return explain.mode_line(*self._modes)
@@ -269,15 +246,12 @@ class Step:
 
         To find host reads it runs the last batch's forward pass once more, and undoes what that changed.
         """
-        stats, reducer, audit = self.stats, self._window.reducer, Audit(self._window.device, strict=False)
-        if self._recent and not reducer.is_sharded:  # under FSDP2 a forward pass needs every process
-            with contextlib.suppress(Exception):  # the batch on which the loss raised has already been reported
-                self.run_aside(lambda: self._rehearse(self._recent[-1][0], audit))
+        stats, hazards = self.stats, self._inspector.find_hazards()
         lines = [
             *explain.compile_lines(self._modes[0], self._compiler, stats.compiles),
             *self._graphs.describe(self._modes[1].why),
-            *explain.update_lines(self._window.stores, reducer),
-            *(f"Host read or other obstacle to capture at {hazard}" for hazard in audit.hazards),
+            *explain.update_lines(self._window.stores, self._window.reducer),
+            *(f"Host read or other obstacle to capture at {hazard}" for hazard in hazards),
             f"Calls: {stats.replays} replayed, {stats.uncaptured} uncaptured.",
         ]
         return "\n".join(lines)

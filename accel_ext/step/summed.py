@@ -24,14 +24,14 @@ class SummedWindow(Window):
     So `p.grad` is what a plain loop would hold, and the window has no state that a checkpoint would need.
     """
 
-    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
-        super().__init__(updater, loss_scale, device)
+    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device, is_captured: bool) -> None:
+        super().__init__(updater, loss_scale, device, is_captured)
         self.accumulation = 1
         self.factor = torch.ones_like(self.total)
         self.is_settled = False
 
-    def open(self, accumulation: int, all_stores: Iterable[Store]) -> None:
-        super().open(self.accumulation, all_stores)
+    def open(self, accumulation: int, all_stores: Iterable[Store], is_direct: bool) -> None:
+        super().open(self.accumulation, all_stores, is_direct)
         self.adopt_gradients()  # the loop may have run a backward pass of its own
         self.clears_gradients |= not self.calls and any(self.touched)
 
@@ -87,7 +87,7 @@ class SummedStep(Step):
 
     def _shielded_weights(self) -> list[Tensor]:
         """As in a plain loop, weights that something else updates get their gradients. Only a graph cannot do that."""
-        return super()._shielded_weights() if self._modes[1].on else []
+        return super()._shielded_weights() if self._window.is_captured else []
 
     def accumulate(self, batch: Batch, *, last: bool = False) -> StepOutput:
         """As for `Step`, and the loop decides how many micro-batches a window has."""

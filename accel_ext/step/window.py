@@ -65,9 +65,9 @@ class Window:
 
     keeps_gradients = False  # after the update, for the user to see
 
-    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device) -> None:
+    def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device, is_captured: bool) -> None:
         self._updater, self.stores, self.reducer = updater, updater.stores, updater.reducer
-        self.loss_scale, self.device = loss_scale, device
+        self.loss_scale, self.device, self.is_captured = loss_scale, device, is_captured
         self.calls = 0
         self.clears_gradients = True  # in the update's own pass over them
         self.size = 1  # micro-batches on all processes in a full window
@@ -76,13 +76,12 @@ class Window:
         self.reference = torch.ones_like(self.total)
         self.scale = torch.ones_like(self.total)  # the loss scale at the first micro-batch
         self._has_reference = False
-        self.may_overwrite: Callable[[], bool] = lambda: False  # whether a first micro-batch can replace old gradients
 
     def _shares_weights_with(self, other: Store) -> bool:
         return not set(other.parameters).isdisjoint(p for store in self.stores for p in store.parameters)
 
-    def open(self, accumulation: int, all_stores: Iterable[Store]) -> None:
-        """Before each micro-batch."""
+    def open(self, accumulation: int, all_stores: Iterable[Store], is_direct: bool) -> None:
+        """Before each micro-batch. If it `is_direct`, its products can replace the last window's gradients."""
         for store in all_stores:
             if store.window_owner not in (None, self) and self._shares_weights_with(store):
                 raise RuntimeError(
@@ -92,7 +91,8 @@ class Window:
         if self.calls:
             return self.adopt_gradients()
         self.size = accumulation * self.reducer.processes
-        self.clears_gradients = not self.may_overwrite()
+        # Under accumulation, a first micro-batch that overwrites would need a second graph for each shape.
+        self.clears_gradients = not is_direct or (self.is_captured and self.accumulates)
         for store in self.stores if self.clears_gradients else ():
             if store.holds_old_gradients:
                 store.gradients.zero()
@@ -121,8 +121,7 @@ class Window:
 
     def buffer_of(self, parameter: Tensor) -> Tensor | None:
         """Where this parameter's gradient accumulates, if that is a fixed place."""
-        buffers = (store.gradients.buffer_of(parameter) for store in self.stores)
-        return next((buffer for buffer in buffers if buffer is not None), None)
+        return None if (place := self.place_of(parameter)) is None else place[0].ready_buffer(place[1])
 
     def place_of(self, parameter: Tensor) -> Place | None:
         for store in self.stores:

@@ -174,5 +174,6 @@ def test_a_layer_on_another_device_is_left_to_autocast():
     window = SimpleNamespace(total=torch.zeros(()), buffer_of=torch.zeros_like, accumulates=True, calls=0)
     copies = half_copies.HalfCopies(window, torch.bfloat16)
     copies.survey(list(model.modules()), list(model))
-    copies.before_micro_batch(hooks_may_have_changed=True)
+    copies.follow_hooks()
+    copies.before_micro_batch()
     assert {module for module, _, _ in copies.swaps()} == {model[0]} and not copies.went_stale()
