@@ -62,7 +62,7 @@ class _Call(NamedTuple):
     args: Fetch
     fills: list[tuple[int, int]]  # position among the output tensors, slot
     draws: tuple[bytes, bytes] | None  # the generator's state before and after
-    frees: list[int]
+    frees: list[int]  # slots that no later call reads
 
 
 def _random_state() -> bytes:
@@ -141,7 +141,6 @@ class _Recorder(_compat.TorchDispatchMode):
             if _compat.storage_id(output) not in known:
                 slot = self._slot_of[output.untyped_storage()] = len(self._filled_as)
                 self._filled_as.append(_geometry(output))
-                self.last_use[slot] = len(self.calls)
                 fills.append((position, slot))
         self.calls.append(_Call(operator, _fetcher(args), fills, draws, []))
 
@@ -168,6 +167,8 @@ class Tape(Backend):
         for slot, index in recorder.last_use.items():
             if index < len(calls):  # the outputs' last use is after the last call
                 calls[index].frees.append(slot)
+        for call in calls:
+            call.fills[:] = [(position, slot) for position, slot in call.fills if slot in recorder.last_use]
 
         def replay() -> Any:
             memory: Memory = {}
@@ -178,15 +179,17 @@ class Tape(Backend):
                 for operator, args, fills, draws, frees in calls:
                     if draws:
                         torch.set_rng_state(_state_for(draws[0], states))
-                    made = operator(*args(memory))
+                    arguments = args(memory)
+                    for slot in frees:  # first, so that a compiled graph can free each input once it has read it
+                        del memory[slot]
+                    made = operator(*arguments)
                     if draws:
                         states[draws[1]] = torch.get_rng_state()
                     if fills:
-                        tensors = [made] if isinstance(made, Tensor) else _tensors_of(made)
+                        made = [made] if isinstance(made, Tensor) else _tensors_of(made)
                         for position, slot in fills:
-                            memory[slot] = tensors[position]
-                    for slot in frees:
-                        del memory[slot]
+                            memory[slot] = made[position]
+                    del arguments, made
             torch.set_rng_state(_state_for(last_state, states))
             return outputs(memory)
 

@@ -5,6 +5,7 @@ import inspect
 import random
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -180,6 +181,21 @@ def test_the_tape_gets_wrong_what_a_graph_would():
     settings["factor"], weight.data = 5.0, torch.zeros(2)
     old_memory += 1
     assert (first.tolist(), replay().tolist()) == ([2, 2], [4, 4])
+
+
+def test_the_tape_lets_a_compiled_graph_free_its_inputs_as_it_runs():
+    weight, was_freed = torch.ones(2), []
+
+    def graph(inputs):
+        activation = inputs.pop()
+        result, memory = activation + 1, weakref.ref(activation.untyped_storage())
+        del activation
+        was_freed.append(memory() is None)
+        return [result]
+
+    replay, _ = Tape().record(lambda: torch.ops.higher_order.inductor_compiled_code(graph, [weight * 2])[0])
+    weight += 1
+    assert replay().tolist() == [5, 5] and was_freed[-1]
 
 
 def test_compiled_code_runs_after_the_audit():
