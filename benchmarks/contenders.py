@@ -197,6 +197,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
     "our SFTTrainer, defaults": functools.partial(trainer, sft=True, mixin=True, gradient_checkpointing=None),
     "our SFTTrainer": functools.partial(trainer, sft=True, mixin=True),
+    "our SFTTrainer, compiled": functools.partial(trainer, sft=True, mixin=True, torch_compile=True),
     "eager": functools.partial(ours, compile=False, capture=False),
     "eager, checkpointing": functools.partial(ours, compile=False, capture=False, checkpointing=True),
     "compile": functools.partial(ours, compile=True, capture=False),
