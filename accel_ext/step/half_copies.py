@@ -48,6 +48,7 @@ class HalfCopies:
         usable = self._dtype is not None and all(map(bridges.has_own_forward, modules[1:]))
         self._modules, self._layers = modules, list(filter(self._suits, layers)) if usable else []
         self._make([])
+        self._is_up_to_date = False
 
     def _make(self, layers: Sequence[nn.Module]) -> None:
         self._copy_of: dict[Tensor, Tensor] = {}
@@ -64,12 +65,17 @@ class HalfCopies:
         self._versions: list[int] | None = None
         self._sample: Tensor | None = None
 
-    def follow_hooks(self) -> None:
+    def _follow_hooks(self) -> None:
         """A forward hook may write to a master, and a gradient hook wants the master's own gradient."""
         hooked = bool(self._layers) and any(map(_compat.has_forward_hooks, self._modules))
         layers = [m for m in self._layers if not (hooked or any(map(_compat.has_gradient_hooks, m.parameters())))]
         if layers != list(self._twins):
-            self._make(layers)
+            try:
+                self._make(layers)
+            except BaseException:  # such as running out of memory: no layer may keep a copy that is never filled
+                self._make([])
+                raise
+        self._is_up_to_date = True
 
     def _suits(self, module: nn.Module) -> bool:
         masters = dict(module.named_parameters(recurse=False))
@@ -110,6 +116,8 @@ class HalfCopies:
             self._cast()
 
     def before_micro_batch(self) -> None:
+        if not (self._is_up_to_date and self._window.is_captured):  # a captured step surveys when a hook changes
+            self._follow_hooks()
         if self._masters and self._window.accumulates:
             versions = list(map(_compat.version_of, self._masters))
             if self._window.calls == 0 or versions != self._versions or not self._lasts_a_window:

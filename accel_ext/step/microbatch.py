@@ -104,7 +104,6 @@ class MicroBatch:
         is_direct = self._compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
         if (is_direct := is_direct and self.direct.is_possible()) != self.is_direct:
             self.is_direct, self._forwards = is_direct, None
-        self.copies.follow_hooks()
 
     def verify(self) -> None:
         """After the first one: check that the optimizers hold the model that the loss ran."""

@@ -187,9 +187,9 @@ class Step:
         if change := self._edits.change():
             self._micro_batch.survey(self._edits.python_state, self._shielded_weights())
             self._has_surveyed = True
-        self._graphs.note_change(change)
         if change is not None or not self._window.is_captured:  # only a captured step watches the hooks
             self._micro_batch.follow_hooks()
+        self._graphs.note_change(change)
 
     def _shielded_weights(self) -> list[Tensor]:
         """The trainable weights whose `grad` a micro-batch leaves as it was."""

@@ -174,6 +174,34 @@ def test_a_layer_on_another_device_is_left_to_autocast():
     window = SimpleNamespace(total=torch.zeros(()), buffer_of=torch.zeros_like, accumulates=True, calls=0)
     copies = half_copies.HalfCopies(window, torch.bfloat16)
     copies.survey(list(model.modules()), list(model))
-    copies.follow_hooks()
     copies.before_micro_batch()
     assert {module for module, _, _ in copies.swaps()} == {model[0]} and not copies.went_stale()
+
+
+@pytest.mark.parametrize("mode", [EAGER, CAPTURE], ids=["eager", "capture"])
+@pytest.mark.parametrize("layer", ["model.layers.0.mlp.up_proj", "lm_head"])
+def test_a_retry_after_running_out_of_memory_for_the_copies_trains_the_same(layer, mode, monkeypatch):
+    expected, model, batches = tiny_lm(), tiny_lm(), token_batches(5)
+    step = make_step(expected, 1, mode)
+    for batch in batches:
+        step(batch)
+    step, copy = make_step(model, 1, mode), half_copies.HalfCopies._copy
+
+    def copy_or_fail(copies, master):
+        if master is model.get_submodule(layer).weight:
+            raise torch.OutOfMemoryError
+        return copy(copies, master)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(half_copies.HalfCopies, "_copy", copy_or_fail)
+        step(batches[0])
+    for batch in batches:
+        step(batch)
+    assert_same(model, expected)
+
+
+def test_evaluating_makes_no_copies():
+    model = tiny_lm()
+    step = make_step(model, 1, MODES["compile"])
+    step.evaluate(token_batches(1)[0])
+    assert step._micro_batch.copies.get(last_matrix(model)) is None
