@@ -5,9 +5,11 @@ Running this file with that version on the path writes them again.
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from accel_ext import PrecisionPolicy, WeightedLoss
 from tests.support import MODES, accelerator_on, assert_same
@@ -23,6 +25,15 @@ def loss_fn(model, batch):
     return WeightedLoss((model.weight.float() * batch["x"] - noise).square().mean(), batch["weight"])
 
 
+class ExactRoots(TorchDispatchMode):
+    """torch takes square roots from MKL, whose last bit depends on the processor. NumPy's are correctly rounded."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.sqrt.default:
+            return torch.tensor(np.sqrt(args[0].numpy()))
+        return func(*args, **(kwargs or {}))
+
+
 def start(layout, mode):
     policy = PrecisionPolicy(master_weights=layout)
     accelerator = accelerator_on("cpu", LAYOUTS[layout], gradient_accumulation_steps=2, precision_policy=policy)
@@ -33,8 +44,9 @@ def start(layout, mode):
 
 
 def train(step, calls):
-    for call in calls:
-        step({"x": torch.arange(16.0) / (8 + call), "weight": torch.tensor(1.0 + call % 3)})
+    with ExactRoots():
+        for call in calls:
+            step({"x": torch.arange(16.0) / (8 + call), "weight": torch.tensor(1.0 + call % 3)})
 
 
 @pytest.mark.parametrize("mode", ["eager", "capture"])
