@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDEST := .venv/oldest
+# Most installed modules are never imported, so Python compiles them on first use, and must be allowed to keep the result.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint
 CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
 CORE_TESTS += tests/trainers/test_trl.py
@@ -13,16 +16,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) '$(TORCH)'
+	$(INSTALL) -e '.[dev]'
 	touch $@
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file recipes/launch.yaml recipes/clm.py
 
-# Many tests start a process, and each would compile our source again where Python may not write its cache.
 test: .venv/installed
-	$(BIN)/python -m compileall -q accel_ext benchmarks recipes tests
 	$(PYTEST)
 
 lint: .venv/installed
@@ -35,8 +36,8 @@ api:
 
 # The oldest supported accelerate and transformers, laid over the same torch.
 $(OLDEST)/installed: .venv/installed
-	$(BIN)/pip install -q --upgrade --target $(OLDEST) 'transformers==5.17.*'
-	$(BIN)/pip install -q --upgrade --target $(OLDEST) --no-deps 'accelerate==1.15.*'
+	$(INSTALL) --upgrade --target $(OLDEST) 'transformers==5.17.*'
+	$(INSTALL) --upgrade --target $(OLDEST) --no-deps 'accelerate==1.15.*'
 	touch $@
 
 # The newer huggingface_hub underneath declares a pytest plugin that the older one lacks.
