@@ -192,6 +192,11 @@ def mark_optimizer_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """The scheduler, and all that it holds if it is a SequentialLR or a ChainedScheduler."""
+    return [scheduler, *(inner for part in getattr(scheduler, "_schedulers", ()) for inner in schedulers_in(part))]
+
+
 # Modules
 
 

@@ -74,6 +74,9 @@ def test_optimizer_and_module_internals():
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     _compat.mark_optimizer_stepped(optimizer)
     schedule.step()
+    chain = torch.optim.lr_scheduler.ChainedScheduler([schedule])
+    sequence = torch.optim.lr_scheduler.SequentialLR(optimizer, [schedule], [])
+    assert all(_compat.schedulers_in(outer) == [outer, schedule] for outer in (chain, sequence))
 
     def hook(*_):
         pass

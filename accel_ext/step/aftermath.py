@@ -23,8 +23,14 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _epoch_of(scheduler: LRScheduler) -> int | None:
-    return getattr(scheduler, "last_epoch", None)  # a ChainedScheduler has none
+def _can_be_taken_back(scheduler: Any) -> bool:
+    """Torch's own classes can. A subclass may keep state that its state dict leaves out, or shares with it."""
+    return all(type(part).__module__ == LRScheduler.__module__ for part in _compat.schedulers_in(scheduler))
+
+
+def _epochs_of(scheduler: LRScheduler) -> list[int | None]:
+    # A ChainedScheduler keeps no count of its own.
+    return [getattr(part, "last_epoch", None) for part in _compat.schedulers_in(scheduler)]
 
 
 class Aftermath:
@@ -51,7 +57,7 @@ class Aftermath:
         return (
             runs_ahead(device)
             and not (self._skips.in_a_row or self._skips.is_hopeless(self._scale, more_skips=1))
-            and all(isinstance(scheduler, LRScheduler) for scheduler in self._plain_schedulers())
+            and all(map(_can_be_taken_back, self._plain_schedulers()))
             and not (self._schedulers and any(isinstance(group["lr"], Tensor) for group in self._groups()))
         )
 
@@ -91,12 +97,12 @@ class Aftermath:
         schedulers, groups = self._plain_schedulers(), self._groups() if self._schedulers else []
         states, before = [scheduler.state_dict() for scheduler in schedulers], list(map(dict, groups))
         self._go_on(applied=True)
-        after, epochs = list(map(dict, groups)), list(map(_epoch_of, schedulers))
+        after, epochs = list(map(dict, groups)), list(map(_epochs_of, schedulers))
 
         def take_back() -> None:
             edited = list(map(dict, groups))
             for scheduler, state, epoch in zip(schedulers, states, epochs, strict=True):
-                if _epoch_of(scheduler) == epoch:  # or the user has loaded another state
+                if _epochs_of(scheduler) == epoch:  # or the user has loaded another state
                     scheduler.load_state_dict(state)
             for group, old, new, now in zip(groups, before, after, edited, strict=True):
                 # A setting that the user has changed since stays as they set it.

@@ -8,12 +8,28 @@ from accel_ext import DivergenceError
 from accel_ext.step import aftermath
 from tests.support import MODES, accelerator_on, assert_same, mlp, mse, poisoned, regression_batches
 
+
+class Halving(lr_scheduler.LRScheduler):
+    """It edits its state in place, so its state dict is no snapshot."""
+
+    def __init__(self, optimizer):
+        self.rates = [0.2]
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.rates.append(self.rates[-1] / 2)
+        return self.rates[-1:]
+
+
 SCHEDULES = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (1 + n)),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 20),  # it changes the betas too
     "sequential": lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, 0.1), lr_scheduler.ExponentialLR(o, 0.5)], [3]
     ),
+    "chained": lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(o, 0.1), lr_scheduler.StepLR(o, 2)]),
+    "the user's": Halving,
+    "the user's, nested": lambda o: lr_scheduler.ChainedScheduler([Halving(o), lr_scheduler.StepLR(o, 2)]),
 }
 
 
@@ -82,13 +98,14 @@ def test_a_checkpoint_after_a_skip_has_the_right_schedule(monkeypatch, tmp_path)
     assert torch.load(tmp_path / "saved/scheduler.bin")["last_epoch"] == 2
 
 
-def test_a_schedule_that_is_loaded_after_a_skip_is_not_taken_back(monkeypatch):
-    _, optimizer, scheduler, step = start(monkeypatch, late=True)
+@pytest.mark.parametrize("schedule", ["lambda", "sequential", "chained"])
+def test_a_schedule_that_is_loaded_after_a_skip_is_not_taken_back(monkeypatch, schedule):
+    _, optimizer, scheduler, step = start(monkeypatch, True, schedule)
     saved = scheduler.state_dict()
     for index, batch in enumerate(regression_batches(3)):
         step(poisoned(batch) if index == 2 else batch)
     scheduler.load_state_dict(saved)
-    assert optimizer.step_was_skipped and scheduler.last_epoch == 0
+    assert optimizer.step_was_skipped and scheduler.state_dict() == saved
 
 
 def test_a_rate_in_a_tensor_is_reported_as_it_was_used():
