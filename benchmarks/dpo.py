@@ -164,6 +164,7 @@ def table(runs: dict[str, list[dict[str, Any]]], pairs: int) -> dict[str, dict[s
     return {
         name: {
             "pairs/s": f"{speeds[name]:.2f}",
+            "range": "{:.2f} to {:.2f}".format(*(pairs / end(run["seconds"] for run in its) for end in (max, min))),
             "x defaults": f"{speeds[name] / speeds[BASELINE]:.2f}",
             "x best DPOTrainer": f"{speeds[name] / best:.2f}",
             "peak GiB": f"{median(run['peak_bytes'] for run in its) / 2**30:.2f}",

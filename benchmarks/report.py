@@ -105,8 +105,10 @@ def _chart(speeds: dict[str, Runs], path: Path) -> None:
         finished = _finished(runs)
         colours = ["#999999" if name.startswith(("stock", "Trainer", "SFT")) else "#1f6fb2" for name in finished]
         axes.barh(list(finished), [_speed(its) for its in finished.values()], color=colours)
-        axes.set(title=workload, xlabel="tokens per second (accel_ext in blue)")
+        axes.set(title=workload, xlabel="tokens per second")
+        axes.locator_params(axis="x", nbins=4)
         axes.invert_yaxis()
+    figure.suptitle("accel_ext is in blue")
     figure.savefig(path, dpi=90)
 
 
