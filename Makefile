@@ -10,9 +10,9 @@ CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/t
 CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
 CORE_TESTS += tests/trainers/test_trl.py
 # These spend their time in torch's compiler, which is the same there as in `make test`.
-CORE_TESTS += -k 'not (test_compiled_optimizer or test_resume_is_bit_exact and (compile or both))'
-# Two workers with one thread each: tiny models gain nothing from more threads.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+CORE_TESTS += -k 'not (test_compiled_ or an_inductor_graph or test_resume_is_bit_exact and (compile or both))'
+# Tiny models gain nothing from more threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
 .PHONY: demo test test-oldest test-upstream lint api gpu gpu-offline
 
@@ -25,8 +25,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file recipes/launch.yaml recipes/clm.py
 
+# Three workers keep two cores busy while one of them waits for the disk or for another process.
 test: .venv/installed
-	$(PYTEST)
+	$(PYTEST) -n 3 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -44,7 +45,7 @@ $(OLDEST)/installed: .venv/installed
 
 # The newer huggingface_hub underneath declares a pytest plugin that the older one lacks.
 test-oldest: $(OLDEST)/installed
-	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(CORE_TESTS)
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) $(CORE_TESTS)
 
 # Accelerate's own tests, from its source distribution, with our class swapped in.
 test-upstream: .venv/installed

@@ -139,3 +139,9 @@ def weights(model):
 def assert_same(ours, theirs, tolerance=0.0):
     ours, theirs = (weights(x) if isinstance(x, nn.Module) else x for x in (ours, theirs))
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_device=False)
+
+
+def assert_ranks_agree(state):
+    everyone = [None, None]
+    torch.distributed.all_gather_object(everyone, {name: value.cpu() for name, value in state.items()})
+    assert_same(*everyone)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from accelerate import DistributedType, PartialState
 from accelerate.utils import FullyShardedDataParallelPlugin
 
-from accel_ext import Accelerator, CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
+from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.optim import flat
 from tests.quantised import quantised_lm, trainable, with_lora
@@ -27,6 +27,7 @@ from tests.support import (
     DTYPES,
     MODES,
     accelerator_on,
+    assert_ranks_agree,
     assert_same,
     mlp,
     mse,
@@ -49,12 +50,6 @@ def sgd(model, rate=0.1):
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), 1e-2)
-
-
-def assert_ranks_agree(state):
-    everyone = [None, None]
-    dist.all_gather_object(everyone, {name: value.cpu() for name, value in state.items()})
-    assert_same(*everyone)
 
 
 def uneven_batches(count):
@@ -361,27 +356,8 @@ def checks(suite, folder):
     return named
 
 
-def train_with_the_profile(folder):
-    accelerator, model = Accelerator(), mlp()
-    model, optimizer = accelerator.prepare(model, adamw(model))
-    step = accelerator.make_step(mse, model, optimizer)
-    for index, batch in enumerate(regression_batches(4, seed=accelerator.process_index)):
-        if "--raise" in sys.argv and (index, accelerator.process_index) == (2, 1):
-            raise RuntimeError("rank 1 gives up")
-        step(batch)
-    accelerator.save_state(folder / "checkpoint")
-    accelerator.load_state(folder / "checkpoint")
-    if accelerator.num_processes > 1:
-        assert_ranks_agree(weights(model))
-    facts = [accelerator.num_processes, accelerator.mixed_precision, step.stats.compiles > 0, step.stats.replays > 0]
-    (folder / f"facts_{accelerator.process_index}.json").write_text(json.dumps(facts))
-    accelerator.end_training()
-
-
 def main():
     suite, folder = sys.argv[1], Path(sys.argv[2])
-    if suite == "profile":
-        return train_with_the_profile(folder)
     rank, results = accelerator_on(DEVICE).process_index, {}
     for name, check in checks(suite, folder).items():
         gc.freeze()  # as in conftest.py

@@ -21,8 +21,8 @@ TWO_GPUS = pytest.param(
 @pytest.mark.parametrize("kind", ["cpu", TWO_GPUS])
 @pytest.mark.parametrize("suite", ["ddp", "fsdp2"])
 def test_two_ranks(suite, kind, tmp_path):
-    launch = ("cpu_2proc", suite, tmp_path) if kind == "cpu" else ("multi_gpu_bf16", suite, tmp_path, "--cuda")
-    code, output = finish(start(*launch, flags=["--dynamo_backend", "no"]))
+    profile, *on_gpus = ["cpu_2proc"] if kind == "cpu" else ["multi_gpu_bf16", "--cuda"]
+    code, output = finish(start(profile, "ranks", suite, tmp_path, *on_gpus, flags=["--dynamo_backend", "no"]))
     results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("results_*.json"))]
     failures = [f"{name}\n{error}" for result in results for name, error in result.items() if error]
     assert not failures, "\n".join(failures)
@@ -53,7 +53,7 @@ def test_profile_loads_and_says_when_to_use_it(path):
 )
 def test_profile_sets_the_precision_and_the_mode(profile, expected, tmp_path):
     forced = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    code, output = finish(start(profile, "profile", tmp_path, **forced))
+    code, output = finish(start(profile, "with_profile", tmp_path, **forced))
     assert code == 0, output
     assert facts(tmp_path) == [expected] * expected[0]
 
@@ -61,7 +61,7 @@ def test_profile_sets_the_precision_and_the_mode(profile, expected, tmp_path):
 def test_two_nodes_on_loopback(tmp_path):
     port, flags = free_port(), ["--num_processes", "2", "--dynamo_backend", "cudagraphs", "--machine_rank"]
     launchers = [
-        start("multi_node", "profile", tmp_path, flags=[*flags, rank], port=port, ACCELERATE_USE_CPU="true")
+        start("multi_node", "with_profile", tmp_path, flags=[*flags, rank], port=port, ACCELERATE_USE_CPU="true")
         for rank in "01"
     ]
     for code, output in map(finish, launchers):
@@ -71,13 +71,13 @@ def test_two_nodes_on_loopback(tmp_path):
 
 def test_one_rank_raises_and_all_exit(tmp_path):
     began = time.monotonic()
-    code, output = finish(start("cpu_2proc", "profile", tmp_path, "--raise"))
+    code, output = finish(start("cpu_2proc", "with_profile", tmp_path, "--raise"))
     assert code != 0 and "rank 1 gives up" in output and not facts(tmp_path)
     assert time.monotonic() - began < 300  # a hang would last gloo's 30 minutes
 
 
 def test_ranks_that_form_no_group_are_refused(tmp_path):
-    code, output = finish(start("multi_gpu_fp16", "profile", tmp_path, CUDA_VISIBLE_DEVICES=""))
+    code, output = finish(start("multi_gpu_fp16", "with_profile", tmp_path, CUDA_VISIBLE_DEVICES=""))
     assert code != 0 and "ACCELERATE_USE_CPU=true" in output and not facts(tmp_path)
 
 

@@ -47,6 +47,10 @@ def train(request):
     return run
 
 
+# A language model takes seconds to trace, and "both" runs the same graphs uncaptured while it warms up.
+traced_once = pytest.mark.parametrize("train", ["stock loop", "eager", "capture", "both"], indirect=True)
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_argument_order_does_not_matter(order):
     model, teacher = mlp().half(), mlp().requires_grad_(False)
@@ -81,6 +85,7 @@ def test_small_updates_move_every_weight_of_a_bf16_model(train):
     assert all((value != before[name]).all() for name, value in weights(model).items())
 
 
+@traced_once
 @pytest.mark.parametrize("way", ["modules_to_save", "add_adapter"])
 def test_lora_on_a_half_base(train, way):
     model = tiny_lm().half()
@@ -95,6 +100,7 @@ def test_lora_on_a_half_base(train, way):
     assert losses[-1] < losses[0]
 
 
+@traced_once
 @pytest.mark.parametrize(("family", "precision"), list(itertools.product(["gpt2", "llama"], ["no", "bf16"])))
 def test_partly_frozen_half_model(train, family, precision):
     model = tiny_lm(family, tie_word_embeddings=False).half()
@@ -277,6 +283,7 @@ def test_half_on_the_live_model_is_named(train, and_back):
         train(accelerator, mse, model, optimizer, regression_batches(1))
 
 
+@traced_once
 def test_fp32_validation_leaves_training_unchanged(train):
     def run(validates):
         model = peft.get_peft_model(tiny_lm(), peft.LoraConfig(r=2, target_modules=["q_proj"]))

@@ -21,6 +21,13 @@ def gpt2(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
 
 
+@pytest.fixture(autouse=True)
+def blank_picture(request, monkeypatch):
+    """Drawing the loss curve is a large part of a short run, so only the tests marked `draws` do it."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
+
+
 @pytest.fixture
 def chat_file(tmp_path):
     return write_jsonl(tmp_path / "chat.jsonl", chats(40))
@@ -75,7 +82,6 @@ def dpo(flags, tmp_path, capsys, monkeypatch):
     """Run the DPO recipe in this process, on the CPU. An epoch is three updates, and ends with a short batch."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setattr(compiler, "backend_of", lambda plugin: "aot_eager")
-    monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
     usual = {
         "train_file": write_jsonl(tmp_path / "pairs.jsonl", TRAIN),
         "validation_file": write_jsonl(tmp_path / "held_out.jsonl", HELD_OUT),

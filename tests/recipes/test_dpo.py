@@ -153,6 +153,7 @@ def test_the_reference_runs_the_compiled_steps_own_graphs(dpo, monkeypatch):
     assert fast.column("loss") == pytest.approx(eager.column("loss"), abs=2e-3)
 
 
+@pytest.mark.draws
 def test_the_export_is_the_model_that_was_evaluated(dpo, llama):
     run = dpo(max_train_steps=9, lora_rank=2, sample_tokens=2, keep_best=True)
     assert run.column("accuracy")[-1] == 1 and (run.folder / "loss.png").exists()

@@ -32,6 +32,7 @@ def replies(records):
         yield ids, [-100] * asked + ids[asked:-1] + [-100]
 
 
+@pytest.mark.draws
 def test_a_run_leaves_a_model_its_numbers_and_a_picture(recipe, llama):
     run = recipe(validation_file=TEXT, sample_tokens=6, sample_prompt="Entry 3", report_to="tensorboard", eval_steps=2)
     model, tokenizer = load(run.folder), AutoTokenizer.from_pretrained(run.folder)
@@ -106,7 +107,9 @@ def test_weight_decay_spares_a_familys_own_norm_class(recipe):
     ],
     ids=["llama", "sliding", "sliding-captured", "sliding-compiled", "sliding-both"],
 )
-def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path):
+def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path, monkeypatch):
+    if "capture" not in mode:  # the last case builds the same kernels with Inductor
+        monkeypatch.setattr("accel_ext.step.compiler.backend_of", lambda plugin: "aot_eager")
     start = save_model(tmp_path / "start", family, **({"sliding_window": 8} if family == "mistral" else {}))
     data = {"train_file": chat_file, "validation_file": chat_file, "block_size": 128, "packing": "on"}
     run = recipe(model_name_or_path=start, gradient_accumulation_steps=99, learning_rate=0, **data, **mode)
