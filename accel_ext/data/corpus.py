@@ -1,5 +1,6 @@
 """Tokens end to end, in memory or on disk."""
 
+import threading
 import weakref
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,11 +15,13 @@ class TokenFile:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb")
+        self._lock = threading.Lock()  # Training rows are read ahead on a thread, while another may be evaluating.
         weakref.finalize(self, self._file.close)
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        self._file.seek(4 * span.start)
-        return np.frombuffer(self._file.read(4 * (span.stop - span.start)), dtype=np.int32)
+        with self._lock:
+            self._file.seek(4 * span.start)
+            return np.frombuffer(self._file.read(4 * (span.stop - span.start)), dtype=np.int32)
 
 
 @dataclass(frozen=True)

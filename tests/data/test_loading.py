@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -153,11 +154,8 @@ def test_a_stream_writes_nothing_and_reads_only_what_it_needs(split, tmp_path, s
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_updates_made_ahead_on_a_thread_are_the_same(stream, split, small_windows, monkeypatch, device):
-    expected = list(itertools.islice(Loader(split(ROWS, streaming=stream), 5, 2).updates(Position()), 12))
-    if device == "cpu":  # only a GPU gets the thread, and only a GPU can pin
-        monkeypatch.setattr(Loader, "_on_gpu", True)
-        monkeypatch.setattr(Loader, "_pinned", lambda _, batch: batch)
+def test_updates_made_ahead_on_a_thread_are_the_same(stream, split, small_windows, device):
+    expected = list(itertools.islice(Loader(split(ROWS, streaming=stream), 5, 2)._host_updates(Position()), 12))
     threads = threading.active_count()
     updates = Loader(split(ROWS, streaming=stream), 5, 2, device=torch.device(device)).updates(Position())
     for theirs in expected:
@@ -167,3 +165,17 @@ def test_updates_made_ahead_on_a_thread_are_the_same(stream, split, small_window
         torch.testing.assert_close(ours.batches, theirs.batches, check_device=False)
     updates.close()
     assert threading.active_count() <= threads
+
+
+def test_evaluating_while_a_thread_reads_ahead_mixes_no_rows(split, monkeypatch):
+    """Both kinds of rows come from one file. Here its reads are slow, as on a network drive."""
+    data = split(ROWS)
+    loader = Loader(data, 4)
+    updates, held_out = list(itertools.islice(loader.updates(Position()), 5)), list(loader.held_out())
+    tokens = data.read[0][1].corpus.tokens
+    file = tokens._file
+    slow = SimpleNamespace(seek=file.seek, read=lambda size: time.sleep(0.002) or file.read(size))
+    monkeypatch.setattr(tokens, "_file", slow)
+    for expected, update in zip(updates, loader.updates(Position()), strict=False):
+        torch.testing.assert_close(update.batches, expected.batches)
+        torch.testing.assert_close(list(loader.held_out()), held_out)
