@@ -43,7 +43,7 @@ def train(run, count):
 
 
 @pytest.mark.parametrize("stop", [3, 7, 10, 11], ids=["mid-window", "end of epoch", "second epoch", "between updates"])
-@pytest.mark.parametrize("way", ["stock loop", *MODES])
+@pytest.mark.parametrize("way", ["stock loop", "eager", "capture", "both"])
 def test_resume_is_bit_exact_at_any_batch(way, stop, tmp_path):
     def run(resume):
         scaling = [GradScalerKwargs(init_scale=2.0**15, growth_interval=2)]

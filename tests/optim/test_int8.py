@@ -55,6 +55,7 @@ def driven(*sizes, **options):
     return model, optimizer, accelerator.make_step(given_gradients, model, optimizer)
 
 
+@pytest.mark.traces_updates
 @pytest.mark.parametrize(("precision", "layout"), [("fp16", "fp32"), ("bf16", "compact")])
 def test_every_way_trains_like_adamw_and_a_skip_changes_nothing(precision, layout, device):
     batches, reference = regression_batches(4, device=device) * 6, mlp().to(device)

@@ -63,6 +63,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.traces_updates
 @pytest.mark.filterwarnings("error:Detected call of")
 @pytest.mark.parametrize("optimizer", ["adamw", "momentum"])
 @pytest.mark.parametrize("name", SCHEDULES)

@@ -73,6 +73,7 @@ def test_second_moment_decays():
     assert_same(optimizer.state[model[0]]["exp_avg_sq"].float() * 1000, torch.full((64,), 0.999**2000), 0.01)
 
 
+@pytest.mark.traces_updates
 @both_halves
 @pytest.mark.parametrize("way", ["stock loop", *MODES])
 def test_trains_like_the_fp32_layout(precision, way, device):

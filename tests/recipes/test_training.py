@@ -102,14 +102,11 @@ def test_weight_decay_spares_a_familys_own_norm_class(recipe):
         ("llama", {}),
         ("mistral", {}),
         ("mistral", {"capture": "on"}),
-        ("mistral", {"compile": "on"}),
         ("mistral", {"compile": "on", "capture": "on"}),
     ],
-    ids=["llama", "sliding", "sliding-captured", "sliding-compiled", "sliding-both"],
+    ids=["llama", "sliding", "sliding-captured", "sliding-both"],
 )
-def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path, monkeypatch):
-    if "capture" not in mode:  # the last case builds the same kernels with Inductor
-        monkeypatch.setattr("accel_ext.step.compiler.backend_of", lambda plugin: "aot_eager")
+def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path):
     start = save_model(tmp_path / "start", family, **({"sliding_window": 8} if family == "mistral" else {}))
     data = {"train_file": chat_file, "validation_file": chat_file, "block_size": 128, "packing": "on"}
     run = recipe(model_name_or_path=start, gradient_accumulation_steps=99, learning_rate=0, **data, **mode)

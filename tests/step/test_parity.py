@@ -44,6 +44,7 @@ def train(model, make, batches, mode, device, precision="no", loss_fn=causal_lm_
     return step, [step(batch) for batch in batches]
 
 
+@pytest.mark.traces_updates
 @every_precision
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_equals_the_textbook_loop(mode, precision, device):
