@@ -60,7 +60,7 @@ gpu:
 CUDA_TORCH ?= torch==2.14.1
 .venv-cuda/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)' -e .
+	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)' -e '.[trl,bitsandbytes]'
 	touch $@
 
 gpu-offline: .venv-cuda/installed

@@ -3,6 +3,7 @@
 from . import _moved  # noqa: F401
 from .accelerator import Accelerator
 from .causal_lm import families as _families  # noqa: F401  (it tells the step about transformers' models)
+from .check.result import CheckResult
 from .errors import CaptureError, CheckpointError, DivergenceError, PrecisionError
 from .precision.policy import PrecisionPolicy
 from .step.step import Step
@@ -13,6 +14,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Accelerator",
     "CaptureError",
+    "CheckResult",
     "CheckpointError",
     "DivergenceError",
     "PrecisionError",

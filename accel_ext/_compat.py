@@ -122,27 +122,39 @@ def clear_cublas_workspaces() -> None:
 
 @contextlib.contextmanager
 def allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
-    """Take new tensors from the pool of a graph that is still alive. Only this thread does, so backward runs on it."""
+    """Take new tensors from the pool of a graph that is still alive. Only this thread does."""
     torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
     try:
-        with torch.autograd.set_multithreading_enabled(False):
-            yield
+        yield
     finally:
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
 
 
-def stop_allocating_in(pool: Any, device: torch.device) -> None:
-    """After a failed capture, torch 2.11 goes on treating the pool as in capture, and never frees it."""
-    with contextlib.suppress(RuntimeError):  # raised by the first call if torch has ended the capture itself
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+def release_failed_capture(graph: Any, pool: Any, device: torch.device) -> None:
+    """Before torch 2.14, a capture that could not be ended never gives back its pool (pytorch/pytorch#190348)."""
+    with contextlib.suppress(RuntimeError):
+        graph.pool()  # it raises unless the capture was ended
+        return
+    if torch.__version__ < "2.14":
+        with contextlib.suppress(RuntimeError):  # torch 2.13 has done this much itself
+            torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
+
+
+def _segments_of(pool: Any) -> list[dict[str, Any]]:
+    return [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == pool]
+
+
+def pool_bytes(pool: Any) -> int:
+    return sum(segment["total_size"] for segment in _segments_of(pool))
 
 
 def live_blocks(pool: Any) -> set[int]:
     """The addresses of the tensors that are alive in a graph's pool."""
-    segments = (segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == pool)
-    return {block["address"] for s in segments for block in s["blocks"] if block["state"] == "active_allocated"}
+    return {
+        block["address"] for s in _segments_of(pool) for block in s["blocks"] if block["state"] == "active_allocated"
+    }
 
 
 # GradScaler
@@ -220,6 +232,12 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 def hook_tables_of_every_module() -> list[dict[int, Any]]:
     return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def hooks_of(modules: Sequence[nn.Module]) -> list[Callable[..., Any]]:
+    """All that run when these modules and their parameters do."""
+    tables = [*hook_tables_of_every_module(), *(table for module in modules for table in hook_tables(module))]
+    return [hook for table in tables for hook in table.values()]
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -522,6 +540,8 @@ def record_trl_metrics(trainer: Any, tokens: int, **means: float) -> None:
 
 def trl_metrics_set_aside(trainer: Any) -> list[tuple[Any, str, Any]]:
     """Swaps under which a TRL trainer's `compute_loss` adds nothing to its logs."""
+    if "_metrics" not in vars(trainer) or not any(c.__module__.startswith("trl.") for c in type(trainer).__mro__):
+        return []
     return [(trainer, "_metrics", collections.defaultdict(lambda: collections.defaultdict(list)))]
 
 

@@ -248,6 +248,7 @@ class Accelerator(accelerate.Accelerator):
         compile: bool | None = None,
         capture: bool | None = None,
         prepare_batch: Callable[[Any, Any], Any] | None = None,
+        check: bool = True,
     ) -> Step:
         """Build the training step: `step(batch)` runs forward, backward and, when a window closes, the update.
 
@@ -263,10 +264,11 @@ class Accelerator(accelerate.Accelerator):
             prepare_batch: `prepare_batch(model, batch)` returns the batch to train on. It runs before each step,
                 outside any graph, and may read values. `None` takes the loss's own: `unpad` for `causal_lm_loss`, and
                 nothing for any other.
+            check: Now and then, compare the step with the plain model, and drop any optimisation that is wrong or
+                raises. That runs `loss_fn` a few more times. Turn it off only if that has effects outside the process.
         """
-        step = Step(
-            self, self._loop, loss_fn, model, optimizer, scheduler, max_grad_norm, compile, capture, prepare_batch
-        )
+        options = max_grad_norm, compile, capture, prepare_batch, check
+        step = Step(self, self._loop, loss_fn, model, optimizer, scheduler, *options)
         self._checkpointer.registry.add(step)
         return step
 

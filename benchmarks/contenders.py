@@ -45,7 +45,7 @@ def stock(work: Workload, model: Any, tick: Tick, kind: type = accelerate.Accele
     for batch in work.batches():
         with accelerator.accumulate(model):
             torch.compiler.cudagraph_mark_step_begin()
-            loss = model(**batch).loss
+            loss = model(**{name: x.to(work.device, non_blocking=True) for name, x in batch.items()}).loss
             accelerator.backward(loss)
             norm = accelerator.clip_grad_norm_(model.parameters(), CLIP) if accelerator.sync_gradients else None
             optimizer.step()
@@ -218,8 +218,8 @@ PACKAGES = dict.fromkeys(LIGER, "liger_kernel") | {name: "trl" for name in CONTE
 class Clock:
     """Times the updates after warm-up, in turns. It stands still while the other contenders have theirs."""
 
-    def __init__(self, work: Workload) -> None:
-        self._work = work
+    def __init__(self, work: Workload, wait_for_turn: Callable[[], None]) -> None:
+        self._work, self._wait_for_turn = work, wait_for_turn
         self._updates = 0
         self._began = time.perf_counter()
         self.first: dict[str, float] = {}
@@ -236,21 +236,23 @@ class Clock:
                 torch.cuda.synchronize()
             self.spans.append(time.perf_counter() - self._began)
             if timed < work.updates:
-                turns.wait_for_turn()
+                self._wait_for_turn()
             self._began = time.perf_counter()
 
 
-def measure(work: Workload, contender: str) -> dict[str, float]:
+def measure(
+    work: Workload, contender: str, wait_for_turn: Callable[[], None] = turns.wait_for_turn
+) -> dict[str, float]:
     model = work.model()
     flops = flops_per_token(model, work.tokens)
     torch.manual_seed(2)
-    clock = Clock(work)
+    clock = Clock(work, wait_for_turn)
     CONTENDERS[contender](work, model, clock.tick)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_reserved() if work.device == "cuda" else resident
     speed = work.timed_tokens() / sum(clock.spans[1:])
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        ids = work.batches()[0]["input_ids"][:1]
+        ids = work.batches()[0]["input_ids"][:1].to(work.device)
         final_loss = model.eval()(input_ids=ids, labels=ids).loss.item()
     return clock.first | {
         "final_loss": final_loss,

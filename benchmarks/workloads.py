@@ -59,10 +59,14 @@ class Workload:
 
     @property
     def warm_up(self) -> int:
-        """Updates before timing. Capture needs three calls, and two updates."""
-        if self.chat:  # long enough for a compiler to learn that lengths vary
-            return max(3, self.updates // 2)
-        return 3 if self.accumulation == 1 else 2
+        """Updates before timing. Capture needs four calls, and two updates.
+
+        On a GPU they take in the check at update 30, which would count for far more than its share of a real run.
+        """
+        is_long = self.device == "cuda" and self.updates >= 20
+        if self.chat:  # long enough to have met most lengths
+            return max(4, self.updates * (3 if is_long else 1) // 2)
+        return 32 if is_long else 4 if self.accumulation == 1 else 2
 
     @property
     def updates_per_turn(self) -> int:
@@ -136,13 +140,14 @@ WORKLOADS |= {
     "smollm2-lora-cpu": Workload("smollm2", 1, 64, "no", 20, "cpu", lora=True),
     "smollm2-chat-cpu": Workload("smollm2", 8, 512, "no", 8, "cpu", chat=True, layers=4),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
+    "smollm2-8k": Workload("smollm2", 8, 1024, "bf16", 30),  # the recipe's default batch
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),
     "smollm2-lora-bf16": Workload("smollm2", 1, 512, "bf16", 60, lora=True),
     "smollm2-lora-fp16": Workload("smollm2", 1, 512, "fp16", 60, lora=True),
     "gpt2": Workload("gpt2", 16, 1024, "bf16", 30),
     "qwen-0.5b": Workload("qwen-0.5b", 8, 1024, "bf16", 20),
     "qwen-0.5b-packed": Workload("qwen-0.5b", 8, 1024, "bf16", 20, packed=True),
-    "qwen-0.5b-chat": Workload("qwen-0.5b", 8, 512, "bf16", 100, chat=True),
+    "qwen-0.5b-chat": Workload("qwen-0.5b", 8, 512, "bf16", 100, chat=True, on_host=True),
     "qwen-0.5b-524k": Workload("qwen-0.5b", 16, 1024, "bf16", 2, accumulation=32),
     "qwen-1.5b-524k": Workload("qwen-1.5b", 8, 1024, "bf16", 2, accumulation=64),
 }

@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from benchmarks import speed
+from benchmarks.contenders import CONTENDERS
 from benchmarks.gpu import __main__ as gpu
-from benchmarks.gpu.pieces import PIECES, Piece
+from benchmarks.gpu.pieces import PIECES
 from benchmarks.gpu.profiling import Span, summarise
 from benchmarks.workloads import WORKLOADS, variant
 
@@ -31,31 +32,33 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-SAME_ON_CPU = ("speed-135m", "speed-gpt2", "speed-0.5b")
+# At tiny sizes, each of the others repeats one of these with another number or flag.
+DISTINCT = ["recipe-fp16", "recipe-dpo", "check-tests", "speed-chat: stock eager", "speed-chat: both", "memory"]
 
 
-def test_the_pieces_on_full_rows_are_one_at_tiny_sizes(tmp_path):
-    """So running the first runs them all."""
-    fitted = (Piece("cpu", tmp_path, tmp_path).fitted(PIECES[name].keywords["name"]) for name in SAME_ON_CPU)
-    assert len({WORKLOADS[name] for name in fitted}) == len({PIECES[name].func for name in SAME_ON_CPU}) == 1
+def test_the_pieces_run(run, capsys):
+    status, pieces = run(*DISTINCT, "profile-chat", "--jobs", "2")
+    assert status == 0, "\n".join(line for piece in pieces.values() for line in piece["log"])
+    assert " skipped" in pieces.pop("check-tests")["log"][-1]
+    assert all(piece["results"] for piece in pieces.values())
+    assert pieces["profile-chat"]["results"]["ms without unpadding"] > 0
+    assert "| capture |" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", [name for name in PIECES if name not in SAME_ON_CPU[1:]])
-def test_each_piece_runs(name, run):
-    status, pieces = run(name)
-    assert status == 0, "\n".join(pieces[name]["log"])
-    assert pieces[name]["results"] or " skipped" in pieces[name]["log"][-1]
+def test_every_timed_piece_names_a_contender():
+    assert {name.partition(": ")[2] for name in PIECES if name.startswith("speed")} <= CONTENDERS.keys()
 
 
 def test_a_piece_that_crashes_or_hangs_is_reported_and_the_next_one_runs(run, tmp_path):
     faults = "a = ' '.join(sys.orig_argv)\nif ' memory ' in a: print('x' * 999, flush=True); os.abort()\n"
-    faults += "if ' profile ' in a: os.system('sleep 77')\nif ' recipe ' in a: os._exit(0)\n"
+    faults += "if ' profile' in a: os.system('sleep 77')\nif ' recipe-' in a: os._exit(0)\n"
     (tmp_path / "sitecustomize.py").write_text("import os, sys\n" + faults)
-    status, pieces = run("memory", "profile", "--seconds", "3")
+    status, pieces = run("memory", "recipe-bf16", "profile-chat", "parity", "--seconds", "4", "--jobs", "1")
     assert status == 1 and "x" * 999 in pieces["memory"]["log"]
     assert not [child for child in psutil.Process().children(recursive=True) if "sleep" in child.name()]
-    status, pieces = run("recipe")
-    assert status == 0 and [piece["status"] for piece in pieces.values()] == ["failed", "out of time", "passed"]
+    assert [piece["status"] for piece in pieces.values()] == ["failed", "passed", "out of time", "not started"]
+    status, pieces = run("recipe-dpo")
+    assert status == 0 and len(pieces) == 5
 
 
 def test_a_contender_that_crashes_is_a_fault_with_its_whole_error():

@@ -20,10 +20,10 @@ ORDER = [
     {"accelerator"},
     {"checkpoint"},
     {"step"},
-    {"capture", "optim"},
+    {"capture", "check", "optim"},
     {"distributed"},
     {"precision"},
-    {"errors", "_compat", "_swap", "_watch", "_moved"},
+    {"errors", "_compat", "_swap", "_transfer", "fast_paths", "_watch", "_moved"},
 ]
 SOURCES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -155,9 +155,6 @@ class Audit(_compat.TorchDispatchMode):
                 "the loss draws from Python's or NumPy's random generator", "draw with torch on the device", where
             )
 
-    def made_here(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._made_here
-
     def _describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return repr(value) if isinstance(value, bool | int | float | complex | str | torch.dtype) else None

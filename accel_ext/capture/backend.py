@@ -22,6 +22,14 @@ class Backend(ABC):
         """Call `function` without recording it. With `borrow`, it may work in the memory that the graphs keep."""
         return function()
 
+    def reserved_bytes(self) -> int:
+        """The memory that the graphs keep."""
+        return 0
+
+    def has_room_beside(self) -> bool:
+        """Whether the device could hold that much again."""
+        return True
+
     def is_safe_to_replay(self) -> bool:
         """False if a function that borrowed the graphs' memory left a tensor there, which a replay would overwrite."""
         return True

@@ -22,10 +22,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(collect_first: bool = True) -> Iterator[None]:
     """A collection that frees a CUDA tensor or an old graph in the middle of a capture invalidates the capture."""
     was_enabled = gc.isenabled()
-    gc.collect()
+    if collect_first:
+        gc.collect()
     gc.disable()
     try:
         yield
@@ -66,7 +67,9 @@ class CudaGraphs(Backend):
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):
+            # Backward stays on this thread. cuDNN builds its plans once for each thread, which it must not do in a
+            # capture, and only this thread allocates in the pool.
+            with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             current.wait_stream(self._stream)
@@ -79,6 +82,13 @@ class CudaGraphs(Backend):
                 self._blocks_before_loan = _compat.live_blocks(self._pool)
             with _own_cublas_workspaces(), _compat.allocating_in(self._pool, self._device):
                 return function()
+
+    def reserved_bytes(self) -> int:
+        return _compat.pool_bytes(self._pool) if self.holds_memory else 0
+
+    def has_room_beside(self) -> bool:
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return torch.cuda.mem_get_info(self._device)[0] + cached >= 2 * self.reserved_bytes()
 
     def is_safe_to_replay(self) -> bool:
         before, self._blocks_before_loan = self._blocks_before_loan, None
@@ -104,21 +114,30 @@ class CudaGraphs(Backend):
         pieces: list[Function] = [graph.replay]
         # The stream is restored even if ending the capture raises.
         with (
-            collector_paused(),
+            # Dead autograd nodes from before the step are tied to another stream. A collection takes 0.2 s or more.
+            collector_paused(collect_first=not self._graphs),
             _own_cublas_workspaces(),
             self._on_side_stream(),
             swapped([(self, "_recording", (capture, pieces))]),
-            capture,
+            contextlib.ExitStack() as until_ended,
         ):
+            capture.__enter__()
+            until_ended.push(functools.partial(self._end, capture, pool))
             result = function()
         return pieces, result
 
+    def _end(self, capture: torch.cuda.graph, pool: Any, *error: Any) -> None:
+        try:
+            capture.__exit__(*error)
+        except RuntimeError:
+            _compat.release_failed_capture(capture.cuda_graph, pool, self._device)
+            raise
+
     def _recover(self) -> None:
-        _compat.stop_allocating_in(self._pool, self._device)
         self._pool, self.holds_memory = torch.cuda.graph_pool_handle(), False
         # A capture that ends badly leaves the random generator in capture mode until one ends well.
         with contextlib.suppress(RuntimeError):
-            self._capture(lambda: torch.zeros(1, device=self._device), None)
+            self._capture(lambda: torch.zeros(1, device=self._device), torch.cuda.graph_pool_handle())
 
     def record(self, function: Function) -> tuple[Function, Any]:
         try:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._swap import swapped
+from .._transfer import upload
 from ..errors import CaptureError
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
@@ -27,9 +28,12 @@ MAX_SIGNATURES = 16
 _MAX_RAGGED_SIGNATURES = 256  # they come from a ladder of sizes, so there are few in any case
 _WARM_UP_STEPS = 2  # that agree with each other
 _MAX_DISAGREEMENTS = 2  # one is allowed, for a cache that fills on the first call
+_CHECKS = 2  # of a graph: on the batch that it was recorded with, and on another, which shows a value that is baked in
+_SMALL_GRADIENTS = 64 << 20  # bytes that a check in the middle of a window may copy to the host
 _MAX_CHANGES_IN_A_ROW = 4
 _MAX_CHANGES_WITHOUT_REPLAY = 12
 _MAX_SHORTAGES = 8  # times that the graphs are freed for want of memory
+_MOST_GROWTH = 1.25  # of the graphs' memory, through work that borrows it
 _SEE_THE_DOCS = "see docs/troubleshooting.md"
 
 
@@ -38,17 +42,20 @@ class StepState(NamedTuple):
 
     gradients: list[Tensor]
     statistics: list[Tensor]
+    sketch: Callable[[], Tensor]  # of the gradients
     can_be_undone: bool
-    gradients_are_old: bool = False  # the micro-batch overwrites them
+    gradients_are_old: bool  # the micro-batch overwrites them
+    in_mid_window: bool  # and the window's first micro-batch ran with the same settings
 
 
 @dataclass
 class _Entry:
     static_batch: Any
     static_tensors: list[Tensor]
+    settings: Hashable
     kind: Hashable  # of a ragged batch; otherwise None
     replay: Function | None = None
-    checked: bool = False  # a replay has been seen to equal an uncaptured run
+    checks: int = 0  # replays that have been seen to equal an uncaptured run
     audit: Audit | None = None
     agreeing_steps: int = 0
     disagreements: int = 0
@@ -81,6 +88,8 @@ class Graphs(Runner):
         self._shortages = 0
         self._is_for_good = False  # the micro-batch that is running will not be undone and run again
         self._entries: dict[Hashable, _Entry] = {}
+        self._waiting: dict[int, _Entry] = {}  # for a window to open, to be recorded or checked on their last batch
+        self._checks_next_replay = False
         self._update: tuple[Hashable, Function | None] | None = None
         self._changes_in_a_row = 0
         self._replays_at_changes: deque[int] = deque(maxlen=_MAX_CHANGES_WITHOUT_REPLAY)
@@ -125,12 +134,13 @@ class Graphs(Runner):
 
     def _drop_graphs(self) -> None:
         self._entries.clear()
+        self._waiting.clear()
         self.free_graphs()
 
     def free_graphs(self) -> None:
         """Signatures that have warmed up are recorded again when they next come."""
         for entry in self._entries.values():
-            entry.replay, entry.checked = None, False
+            entry.replay, entry.checks = None, 0
         self._update = None
         self.backend = self._new_backend()  # a memory pool cannot be used again once its last graph is gone
 
@@ -140,6 +150,14 @@ class Graphs(Runner):
             raise CaptureError(f"The step cannot be captured. {hazard} Or pass capture=False.")
         self.failure = hazard
         warnings.warn(f"The step runs without graph capture. {hazard}", stacklevel=2)
+
+    def give_up(self, reason: str) -> None:
+        if self.failure is None:
+            self._drop_graphs()
+            self.failure = Hazard(self._where, reason, _SEE_THE_DOCS)
+
+    def check_again(self) -> None:
+        self._checks_next_replay = True
 
     def _note_restart(self, change: str) -> None:
         self.restarts[change] = self.restarts.get(change, 0) + 1
@@ -168,6 +186,15 @@ class Graphs(Runner):
         except torch.OutOfMemoryError:
             if not could_free:
                 raise
+        self._free_for_want_of_memory(undo)
+        return function()
+
+    def make_room(self) -> bool:
+        if could_free := self.backend.holds_memory:
+            self._free_for_want_of_memory(lambda: None)
+        return could_free
+
+    def _free_for_want_of_memory(self, undo: Callable[[], None]) -> None:
         self._note_restart("the memory needed, which had run out")
         self.free_graphs()
         gc.collect()
@@ -175,38 +202,71 @@ class Graphs(Runner):
         self._shortages += 1
         if self._shortages >= _MAX_SHORTAGES:
             self._fail(Hazard(self._where, "its graphs leave too little memory for other work", "use a smaller batch"))
-        return function()
 
     def run_aside(self, function: Function, may_repeat: bool = True) -> Any:
-        return self._with_room(lambda: self._direct(function)) if may_repeat else self._direct(function)
+        if not may_repeat:  # the graphs' pool never shrinks, so work of many shapes could fill the card from there
+            if not self.backend.has_room_beside():
+                self.free_graphs()
+            return self.backend.run(function)
+        before = self.backend.reserved_bytes()
+        result = self._with_room(lambda: self._direct(function))
+        if self.backend.reserved_bytes() > _MOST_GROWTH * before > 0 and not self.backend.has_room_beside():
+            self._note_restart("the graphs' memory, which other work had made grow")
+            self.free_graphs()
+        return result
 
     def run(self, function: Callable[[Any], Any], batch: Any, settings: Hashable) -> Any:
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
+        if self._waiting and not self._state().in_mid_window:
+            self._catch_up(function, settings)
         entry = self._entry_for(batch, settings) if self.failure is None else None
         if entry is None:
             return self._for_good(self._uncaptured, lambda: function(batch))
         self._reclaim_memory()
-        if entry.replay is not None and entry.checked:
+        if self._checks_next_replay:
+            entry.checks, self._checks_next_replay = min(entry.checks, _CHECKS - 1), False
+        if entry.replay is not None and entry.checks >= _CHECKS:
             result = self._for_good(self._replay, entry.replay)
             self._counts.replays += 1
             return result
+        return self._run_unchecked(entry, function)
 
+    def _catch_up(self, function: Callable[[Any], Any], settings: Hashable) -> None:
+        """While the gradients are zero, advance the graphs that had to wait, and throw their results away."""
+        counts = self._counts.replays, self._counts.uncaptured
+        while self._waiting:
+            if (entry := self._waiting.popitem()[1]).settings == settings:
+                self._reclaim_memory()
+                with self._snapshot(self._state()) as before:
+                    self._run_unchecked(entry, function)
+                    before.restore()
+        self._counts.replays, self._counts.uncaptured = counts
+
+    def _snapshot(self, state: StepState) -> Snapshot:
+        for gradient in state.gradients if state.gradients_are_old else ():
+            gradient.zero_()  # zeros need no copy
+        known = (tensor.untyped_storage() for tensor in (*state.gradients, *state.statistics))
+        return Snapshot([*known, *self._writes.storages.values()], self._device)
+
+    def _run_unchecked(self, entry: _Entry, function: Callable[[Any], Any]) -> Any:
         def call() -> Any:
-            return function(inputs.map_tensors(lambda tensor: tensor, entry.static_batch))  # it may pop keys
+            return function(inputs.shallow_copy(entry.static_batch))
 
         if entry.agreeing_steps < _WARM_UP_STEPS and not self.backend.holds_memory:
             return self._warm_up(entry, call)
         state = self._state()
         if not state.can_be_undone and entry.agreeing_steps >= _WARM_UP_STEPS:
-            result = self._record(entry, call)
-            entry.checked = entry.replay is not None
-            self._counts.replays += entry.checked
-            self._counts.uncaptured += not entry.checked
+            result = self._record(entry, call) if entry.replay is None else self._replay(entry.replay)
+            entry.checks = 0 if entry.replay is None else _CHECKS
+            self._counts.replays += entry.replay is not None
+            self._counts.uncaptured += entry.replay is None
             return result
-        for gradient in state.gradients if state.gradients_are_old else ():
-            gradient.zero_()  # zeros need no copy
-        known = (tensor.untyped_storage() for tensor in (*state.gradients, *state.statistics))
-        with Snapshot([*known, *self._writes.storages.values()], self._device) as before:
+        if state.in_mid_window and sum(gradient.nbytes for gradient in state.gradients) > _SMALL_GRADIENTS:
+            if entry.agreeing_steps < _WARM_UP_STEPS:
+                return self._warm_up(entry, call)
+            self._waiting[id(entry)] = entry
+            return self._for_good(self._uncaptured, call)
+        with self._snapshot(state) as before:
             return self._with_room(lambda: self._advance(entry, call, before), before.restore)
 
     def _for_good(self, run: Callable[[Function], Any], function: Function) -> Any:
@@ -236,6 +296,7 @@ class Graphs(Runner):
             return self._uncaptured(call)
         if entry.agreeing_steps < _WARM_UP_STEPS:
             return self._warm_up(entry, call)
+        start = self._state().sketch()
         if entry.replay is None and self.backend.runs_while_recording:
             result = self._record(entry, call)
             if entry.replay is None:
@@ -243,32 +304,37 @@ class Graphs(Runner):
                 return result
         else:
             result = self._direct(call)
-        expected = self._read(result, before)
+
+        def read(result: Any) -> Reading:
+            state = self._state()
+            return Reading(float(result[0]), before.norm_of_change(state.gradients), state.sketch() - start)
+
+        expected = read(result)
         del result
         draws_nothing = not before.has_drawn()
         before.restore()
         self._reclaim_memory()
         with swapped([(self.backend, "draws_nothing", draws_nothing)]):
-            return self._checked_replay(entry, call, before, expected)
+            return self._checked_replay(entry, call, before, expected, read)
 
-    def _read(self, result: Any, before: Snapshot) -> Reading:
-        return Reading(float(result[0]), before.norm_of_change(self._state().gradients))
-
-    def _checked_replay(self, entry: _Entry, call: Function, before: Snapshot, expected: Reading) -> Any:
+    def _checked_replay(
+        self, entry: _Entry, call: Function, before: Snapshot, expected: Reading, read: Callable[[Any], Reading]
+    ) -> Any:
         result = self._record(entry, call) if entry.replay is None else self._replay(entry.replay)
         if entry.replay is None:
             self._counts.uncaptured += 1
             return result
-        found = self._read(result, before)
+        found = read(result)
         if found.agrees_with(expected, self._device):
-            entry.checked = expected.is_conclusive
+            entry.checks += expected.is_conclusive
             self._counts.replays += 1
             return result
         del result
         before.restore()
         self._counts.captures -= 1
         what = f"the graph's replay gave {found}, where the same batch without capture gave {expected}"
-        self._fail(Hazard(self._where, what, _SEE_THE_DOCS))
+        self.wrong_replay = f"{what}; the gradients differ by {found.distance_from(expected):.1e}"
+        self._fail(Hazard(self._where, self.wrong_replay, _SEE_THE_DOCS))
         return self._uncaptured(call)
 
     def _entry_for(self, batch: Any, settings: Hashable) -> _Entry | None:
@@ -285,12 +351,12 @@ class Graphs(Runner):
             if len(peers) >= (MAX_SIGNATURES if kind is None else _MAX_RAGGED_SIGNATURES):
                 self._warn_past_cap()
                 return None
-            entry = self._entries[key] = _Entry(inputs.map_tensors(torch.empty_like, batch), [], kind)
+            entry = self._entries[key] = _Entry(inputs.map_tensors(torch.empty_like, batch), [], settings, kind)
             inputs.signature(entry.static_batch, entry.static_tensors)
         if entry.kind is not None and entry.agreeing_steps < _WARM_UP_STEPS:
             self._share_warm_up(entry)
         for static, tensor in zip(entry.static_tensors, tensors, strict=True):
-            static.copy_(tensor, non_blocking=True)
+            upload(static, tensor)
         return entry
 
     def _share_warm_up(self, entry: _Entry) -> None:
@@ -377,7 +443,7 @@ class Graphs(Runner):
             return self.backend.run(function)
         if (replay := self._update[1]) is not None:
             return replay()
-        if not any(entry.checked for entry in self._entries.values()):
+        if not any(entry.checks for entry in self._entries.values()):
             return self.backend.run(function)
         recorded = self._try_to_record(function, may_retry=False)
         if recorded is None:

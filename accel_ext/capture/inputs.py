@@ -57,6 +57,11 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
+def shallow_copy(tree: Any) -> Any:
+    """New containers around the same tensors, for a function that may take keys out of its batch."""
+    return map_tensors(lambda tensor: tensor, tree)
+
+
 def signature(tree: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """Everything about `tree` that a graph bakes in. Its tensors are appended to `tensors`, in `map_tensors` order."""
     if isinstance(tree, Tensor):

@@ -4,10 +4,15 @@ import contextlib
 import dis
 import functools
 import inspect
+import queue
+import random
+from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from operator import is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from .change import Change
@@ -17,6 +22,8 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 64
 _MISSING = object()
 _MODEL_LIBRARIES = ("transformers", "diffusers", "peft")
+_KNOWN_MODULES = ("torch.", "bitsandbytes.", *_MODEL_LIBRARIES)
+_CONSUMABLE = (Iterator, queue.Queue, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class _Variable(NamedTuple):
@@ -52,6 +59,13 @@ def _cell(name: str, cell: Any) -> _Variable:
     return _Variable(name, read, functools.partial(setattr, cell, "cell_contents"))
 
 
+def _refill(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
+    values = (container.values(), saved.values()) if isinstance(saved, dict) else (container, saved)
+    if len(container) != len(saved) or not all(map(is_, *values)):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
 def _is_library(value: Any) -> bool:
     return (getattr(value, "__module__", None) or "").partition(".")[0] in ("torch", "accel_ext", "accelerate")
 
@@ -67,17 +81,26 @@ class PythonState:
         self._models = models
         self.survey()
 
+    def including(self, functions: Sequence[Callable[..., Any]]) -> "PythonState":
+        """A new survey, which also covers what these functions name."""
+        return PythonState(functools.partial(self._loss_fn, *functions), self._models, self._tracked)
+
+    def tensors(self) -> list[Tensor]:
+        """Those that the variables hold."""
+        return [value for variable in self._variables if isinstance(value := variable.read(), Tensor)]
+
     def survey(self) -> None:
         self._variables: list[_Variable] = []
-        self._lists: list[list[Any]] = []
+        self._containers: list[Any] = []
+        self._objects: list[dict[str, Any]] = []  # their attributes
+        self.consumable: str | None = None  # a variable that `preserved` cannot put back
         self.roots: list[nn.Module] = []
         self._visited: set[int] = set()
         self._attribute_names: set[str] = set()
         self._explore(self._loss_fn, "loss_fn", 0)
         for model in self._models:
             self._explore(model, "model", 1)
-        tensors = [value for variable in self._variables if isinstance(value := variable.read(), Tensor)]
-        self._modules = ModuleState(self.roots, tensors, self._tracked())
+        self._modules = ModuleState(self.roots, self.tensors(), self._tracked())
         self.modules = self._modules.modules
         self._values = [variable.read() for variable in self._variables]
 
@@ -91,6 +114,10 @@ class PythonState:
         self._visited.add(id(value))
         if isinstance(value, nn.Module):
             self.roots.append(value)
+        elif isinstance(value, dict | list | deque | set):
+            self._containers.append(value)
+        elif isinstance(value, _CONSUMABLE):
+            self.consumable = name
         if depth > _MAX_DEPTH:
             return
         if isinstance(value, functools.partial):
@@ -102,8 +129,6 @@ class PythonState:
         elif isinstance(value, FunctionType):
             self._explore_function(value, depth)
         elif isinstance(value, dict | list | tuple):
-            if isinstance(value, list):
-                self._lists.append(value)
             for key in (list(value) if isinstance(value, dict) else range(len(value)))[:_MAX_ITEMS]:
                 if isinstance(value, tuple):
                     self._explore(value[key], name, depth + 1)
@@ -123,6 +148,7 @@ class PythonState:
                 type(value), "forward" if isinstance(value, nn.Module) else "__call__", None
             )
             self._explore(method, name, depth)
+        self._objects.append(vars(value))
         if not isinstance(value, nn.Module):
             self._explore_methods(type(value), depth)
         for key in sorted(self._attribute_names.intersection(vars(value))):
@@ -188,12 +214,17 @@ class PythonState:
         values = [variable.read() for variable in self._variables]
         tables = [(table, dict(table)) for table in self._modules.tables]
         settings = [(owner, key, owner[key]) for owner, key in self._modules.settings if key in owner]
-        lists = [(items, list(items)) for items in self._lists]
+        containers = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in self._containers]
+        foreign = (vars(module) for module in self.modules if not type(module).__module__.startswith(_KNOWN_MODULES))
+        names = [(attributes, set(attributes)) for attributes in (*self._objects, *foreign)]
         try:
             yield
         finally:
-            for items, saved_items in lists:
-                items[:] = saved_items
+            for items, saved_items in containers:
+                _refill(items, saved_items)
+            for attributes, known in names:
+                for key in attributes.keys() - known:
+                    del attributes[key]
             for owner, key, setting in settings:
                 owner[key] = setting
             for table, saved in tables:

@@ -20,6 +20,7 @@ class Runner:
     """It calls each function as it is."""
 
     replaying = False  # stays set if a replay raised half way
+    wrong_replay: str | None = None  # what a replay gave, if it was not the result of an uncaptured run
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
@@ -46,6 +47,16 @@ class Runner:
     def run_aside(self, function: Callable[[], T], may_repeat: bool = True) -> T:
         """Run work that is no part of the step. If it `may_repeat`, it can be started again from its beginning."""
         return function()
+
+    def check_again(self) -> None:
+        """Compare the next replay with an uncaptured run."""
+
+    def give_up(self, reason: str) -> None:
+        """Run uncaptured from now on, and say nothing."""
+
+    def make_room(self) -> bool:
+        """After memory ran out: free the graphs if they hold any. Returns whether they did."""
+        return False
 
     def free_graphs(self) -> None:
         """Give back the memory that graphs hold."""

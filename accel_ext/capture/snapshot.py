@@ -10,8 +10,9 @@ from torch import Tensor, UntypedStorage
 
 from .. import _compat
 from .audit import has_subclass
+from .undo import random_state, set_random_state
 
-_PIECE_BYTES = {"cpu": 1 << 18, "cuda": 1 << 23}
+_PIECE_BYTES = {"cpu": 1 << 18, "gpu": 1 << 23}
 
 
 class Writes(_compat.TorchDispatchMode):
@@ -56,8 +57,8 @@ class Snapshot:
 
     def __init__(self, storages: Iterable[UntypedStorage], device: torch.device) -> None:
         self._device = device
-        self._piece = _PIECE_BYTES[device.type]
-        self._random = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        self._piece = _PIECE_BYTES["cpu" if device.type == "cpu" else "gpu"]
+        self._random = random_state(device)
         self._file = tempfile.SpooledTemporaryFile(self._piece if device.type == "cpu" else 0)  # noqa: SIM115
         self._saved: dict[int, tuple[Tensor, int | None]] = {}  # the live bytes, and where the file has them
         for live in map(_bytes_of, storages):
@@ -84,15 +85,16 @@ class Snapshot:
 
     def has_drawn(self) -> bool:
         """Whether the GPU's generator has moved since."""
-        return self._random[1] is not None and not torch.equal(self._random[1], torch.cuda.get_rng_state(self._device))
+        return not all(map(torch.equal, self._random[1:], random_state(self._device)[1:]))
 
     def restore(self) -> None:
+        self.restore_storages()
+        set_random_state(self._random, self._device)
+
+    def restore_storages(self) -> None:
         for live, start in self._saved.values():
             for piece, before in self._pieces(live, start):
                 piece.zero_() if before is None else piece.copy_(before)
-        torch.set_rng_state(self._random[0])
-        if self._random[1] is not None:
-            torch.cuda.set_rng_state(self._random[1], self._device)
 
     def norm_of_change(self, tensors: Sequence[Tensor]) -> float:
         """The norm of all that has been added to `tensors` since. Each must fill a storage that was saved."""
@@ -104,4 +106,4 @@ class Snapshot:
                 if before is not None:
                     change = change - before.view(tensor.dtype).to(piece.device)
                 norms.append(torch.linalg.vector_norm(change).to(norms[0]))
-        return float(torch.linalg.vector_norm(torch.stack(norms).double()))
+        return float(torch.linalg.vector_norm(torch.stack(norms).cpu().double()))

@@ -22,6 +22,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from .. import _compat
 from .._swap import swapped
+from ..fast_paths import FastPath, allows
 from ..step.context import current_step
 from . import block_attention, joined_attention
 from .chunked import planned_device
@@ -67,7 +68,7 @@ def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | Segments | None:
     if batch.documents is None and (window is None or tokens <= window):
         return None
     device = arguments["attention_mask"].device
-    if not block_attention.suits(batch.model, rows, tokens, device):
+    if not allows(FastPath.MASKS) or not block_attention.suits(batch.model, rows, tokens, device):
         return _boolean_mask(**arguments)
     documents = (
         torch.zeros(rows, tokens, dtype=torch.long, device=device) if batch.documents is None else batch.documents
@@ -93,7 +94,8 @@ def takes_groups(capability: tuple[int, int] | None, dtype: torch.dtype) -> bool
 @torch.compiler.assume_constant_result  # a bool: Dynamo in torch 2.11 fails on a tuple
 def _takes_groups_on(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda":
-        return takes_groups(torch.cuda.get_device_capability(device), dtype)
+        has_flash = torch.backends.cuda.is_flash_attention_available()  # without it, any card is as a T4
+        return takes_groups(torch.cuda.get_device_capability(device) if has_flash else (7, 5), dtype)
     if planned_device.get() == "cuda":
         return takes_groups(torch.cuda.get_device_capability() if torch.cuda.is_available() else (8, 0), dtype)
     return takes_groups(None, dtype)
@@ -193,7 +195,8 @@ def static_masks(
     scope = step.until_backward_ends if step else None
     if scope is None and name == _NAMES["sdpa"] and torch.is_grad_enabled():
         name = _MASKS_ONLY if any(map(_compat.is_recomputed, model.modules())) else name
-    token = _batch.set(_Batch(model, mask is not None, documents, segments, name != _MASKS_ONLY))
+    our_kernels = name != _MASKS_ONLY and allows(FastPath.MASKS)
+    token = _batch.set(_Batch(model, mask is not None, documents, segments, our_kernels))
     try:
         with contextlib.ExitStack() as until_return:
             (scope or until_return).enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))

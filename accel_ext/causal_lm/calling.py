@@ -15,7 +15,9 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import _compat
+from .. import _compat, fast_paths
+from ..check import sample
+from ..fast_paths import CannotCheck, FastPath
 from ..precision.bridges import is_kept_in_fp32
 from . import attention, joined_attention
 from .chunked import IGNORED, Head
@@ -26,7 +28,7 @@ _ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _forward_arguments(forward: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters).union(_ALWAYS_PASSED) - {"labels", "use_cache"}
 
@@ -87,12 +89,36 @@ class Model(NamedTuple):
 
     def can_join(self) -> bool:
         dropout = self.inner.training and attention.has_dropout(self._config)
-        return self.able.joins and not (dropout and joined_attention.pays_for_the_longest(self.device, self.in_half))
+        if dropout and joined_attention.pays_for_the_longest(self.device, self.in_half):
+            return False
+        return self.able.joins and fast_paths.allows(FastPath.MASKS)
+
+    def takes_over_the_head(self) -> bool:
+        return self.able.rule is not None and fast_paths.use(FastPath.CHUNKED_HEAD)
+
+    def needed_tokens(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor] | None:
+        """For the plain model in a check: the tokens that the labels depend on, if the others can be left out."""
+        if not fast_paths.current().cuts or sample.labels_of(batch) is None:
+            return None
+        if not (self.able.only_labels_count and self.able.is_causal) or self.counts_tokens or self.acts_on_whole_rows:
+            return None
+        return sample.needed_tokens(batch) if batch["labels"].shape[1] <= self.longest_unaffected_row else None
+
+    def shortened(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The batch, cut down to `needed_tokens`."""
+        return batch if (index := self.needed_tokens(batch)) is None else sample.cut(batch, index)
 
     def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The entries of the batch that the model takes."""
         accepted = _forward_arguments(type(self.inner or self.root).forward)
         return {key: value for key, value in batch.items() if key in accepted and value is not None}
+
+    @property
+    def _always_with_a_head(self) -> dict[str, bool]:
+        """In training, Liger's `forward` goes round the head and returns no logits, unless it is told not to."""
+        forward = inspect.unwrap((self.inner or self.root).forward)
+        takes_it = "skip_logits" in _forward_arguments(getattr(forward, "__func__", forward))
+        return {"skip_logits": False} if takes_it else {}
 
     @contextlib.contextmanager
     def masks_for(self, batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -100,8 +126,10 @@ class Model(NamedTuple):
         inputs, able = self.inputs(batch), self.able
         mask = inputs.get("attention_mask")
         is_usual = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-        static = able.static_masks and is_usual
         # transformers' own masks look for packed documents only when they are given no attention_mask.
+        needs_ours = "position_ids" in inputs and (mask is not None or not able.own_masks_separate)
+        static = able.static_masks and is_usual
+        static = static and (fast_paths.use(FastPath.MASKS) or needs_ours or "segment_offsets" in batch)
         separates = able.separates_documents and (static or mask is None)
         separates = separates and inputs["input_ids"].shape[1] <= able.longest_packed_row
         if "segment_offsets" in batch:  # `unpad` may have joined it for another model, such as the policy
@@ -116,7 +144,7 @@ class Model(NamedTuple):
         with (
             attention.static_masks(self.inner, inputs, batch) if static else contextlib.nullcontext(inputs) as arguments
         ):
-            yield arguments
+            yield arguments | self._always_with_a_head
 
     def with_head_replaced(self, batch: Mapping[str, Any], loss: Callable[[Tensor, Head], Tensor]) -> Tensor:
         """Run the model with `loss(hidden_states, head)` in place of its head and its cross-entropy.
@@ -143,10 +171,12 @@ class Model(NamedTuple):
             return model(**arguments, labels=batch["labels"], use_cache=False, return_dict=True).loss
 
     def whole_logits(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """For a model whose head cannot be replaced: `[rows * tokens, vocabulary]`, and its own loss if it has one."""
-        root, labels = self.root, batch["labels"]
+        """With the model's own head: `[rows * tokens, vocabulary]`, and its own loss if it has one."""
+        root, labels, most = self.root, batch["labels"], fast_paths.current().most_logits
+        if most is not None and self.able.rule is not None and labels.numel() * self._config.vocab_size > most:
+            raise CannotCheck("the batch cannot be cut short, and the plain model's logits would take too much memory")
         with self.masks_for(batch) as inputs:
-            if root not in _warned:
+            if self.able.rule is None and root not in _warned:
                 _warned.add(root)
                 warnings.warn(
                     f"causal_lm_loss falls back to the full logits for {type(root).__name__}, because "

@@ -40,7 +40,10 @@ class Segments(NamedTuple):
 @torch.compiler.assume_constant_result
 def pays_for_the_longest(device: torch.device, in_half: bool) -> bool:
     """Whether the memory-efficient kernel runs. Its buffers grow with the longest segment, and it has no dropout."""
-    return device.type == "cuda" and not (in_half and torch.cuda.get_device_capability(device) >= (8, 0))
+    if device.type != "cuda":
+        return False
+    is_built = torch.backends.cuda.is_flash_attention_available()  # it is not on Windows
+    return not (in_half and is_built and torch.cuda.get_device_capability(device) >= (8, 0))
 
 
 def attend(
@@ -92,7 +95,9 @@ def disagreement(heads: int, key_heads: int, width: int, dtype: torch.dtype, dev
 @functools.cache
 def works(heads: int, key_heads: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
     """A GPU's kernel is tried once for each shape of head before it is trusted."""
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    if torch.version.hip and pays_for_the_longest(device, dtype != torch.float32):
+        return False  # ROCm's log-sum-exps have another shape than torch declares to the compiler
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         fault = None if device.type == "cpu" else disagreement(heads, key_heads, width, dtype, device)
     if fault is not None:
         warnings.warn(

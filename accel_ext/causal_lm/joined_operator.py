@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .kernel_rules import refuse_as_a_gpu_would
 
 
 def visible(tokens: int, window: int | None, device: torch.device) -> Tensor:
@@ -58,6 +59,7 @@ def attention_operator(
     longest: int,
 ) -> tuple[Tensor, Tensor]:
     """All are `[tokens, heads, width]`. Returns the output, and for backward each query's log-sum-exp."""
+    refuse_as_a_gpu_would(query, key, value, offsets, longest)
     output, totals = _shapes_forward(query, key, value, offsets, longest)
     draws = None if seed is None else torch.Generator().manual_seed(int(seed))
     for span in _spans(offsets):

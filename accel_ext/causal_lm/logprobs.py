@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .. import _compat
 from ..capture.inputs import Ragged
+from ..check import sample
 from . import attention, chunked
-from .calling import all_targets, checked, targets_of
+from .calling import Model, all_targets, checked, targets_of
 from .chunked import Head
 
 
@@ -28,7 +29,9 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     ```
     """
     known, shape = checked(model, batch, "token_logprobs"), batch["labels"].shape
-    if known.able.rule is None:
+    if not known.takes_over_the_head():
+        if (index := known.needed_tokens(batch)) is not None:
+            return _of_every_logit(known, batch, index)
         values = -F.cross_entropy(known.whole_logits(batch)[0].float(), all_targets(batch), reduction="none")
     else:
         (targets, covers_all), found = targets_of(batch), []
@@ -45,6 +48,15 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     result = F.pad(values.view(shape)[:, :-1], (1, 0))
     if isinstance(batch, Ragged):
         _compat.mark_length_dynamic(result, batch.length)
+    return result
+
+
+def _of_every_logit(model: Model, batch: Mapping[str, Any], index: tuple[Tensor, Tensor]) -> Tensor:
+    """`token_logprobs` from the plain model, which runs only the tokens at `index`."""
+    short = sample.cut(batch, index)
+    values = -F.cross_entropy(model.whole_logits(short)[0].float(), all_targets(short), reduction="none")
+    result = values.new_zeros(batch["labels"].shape)
+    result[index] = F.pad(values.view(short["labels"].shape)[:, :-1], (1, 0))
     return result
 
 
@@ -68,5 +80,6 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         documents = attention.documents_of(batch["position_ids"].expand_as(values), None)
         ends = F.pad(documents.diff() != 0, (0, 1), value=True).flatten().nonzero().squeeze(1) + 1
     # Running sums in fp64 lose nothing that fp32 would keep, and unlike atomic adds they give the same bits each time.
-    running = F.pad(values.flatten().double().cumsum(dim=0), (1, 0))
-    return running[F.pad(ends, (1, 0))].diff().float()
+    device = torch.device("cpu") if values.device.type == "mps" else values.device  # MPS has no fp64
+    running = F.pad(values.flatten().to(device).double().cumsum(dim=0), (1, 0))
+    return running[F.pad(ends.to(device), (1, 0))].diff().float().to(values.device)

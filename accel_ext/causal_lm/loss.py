@@ -50,20 +50,25 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
 def next_token_loss(
     model: nn.Module, batch: Mapping[str, Any], divisor: Tensor | None = None, entropy: bool = False
 ) -> WeightedLoss:
-    """`divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics.
-
-    Both are for a model whose head can be replaced.
-    """
+    """`divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics."""
     known = checked(model, batch, "causal_lm_loss")
-    targets, covers_all = (all_targets(batch), None) if known.able.rule is None else targets_of(batch)
+    batch, is_chunked = known.shortened(batch), known.takes_over_the_head()
+    targets, covers_all = targets_of(batch) if is_chunked else (all_targets(batch), None)
     weight = (targets != IGNORED).sum()
     count, metrics = weight.clamp(min=1).float(), {}
-    if known.able.rule is None:
+    whole = count if divisor is None else torch.where(divisor > 0, divisor, 1.0)
+    if not is_chunked:
         logits, own = known.whole_logits(batch)
-        loss = torch.where(weight > 0, F.cross_entropy(logits.float(), targets) if own is None else own, 0.0)
-        correct = (logits.argmax(dim=1) == targets).sum()
+        loss = F.cross_entropy(logits.float(), targets) if own is None else own
+        if divisor is not None:  # a term that the model adds is not divided
+            mean = loss if known.able.only_labels_count else F.cross_entropy(logits.float(), targets)
+            loss = mean * (count / whole) + (loss - mean)
+        loss, correct = torch.where(weight > 0, loss, 0.0), (logits.argmax(dim=1) == targets).sum()
+        if entropy:
+            of_tokens = torch.special.entr(logits.detach().float().softmax(dim=1)).sum(dim=1)
+            metrics["entropy"] = (of_tokens * (targets != IGNORED)).sum()
     else:
-        guesses, whole = [], count if divisor is None else torch.where(divisor > 0, divisor, 1.0)
+        guesses = []
 
         def mean_loss(hidden: Tensor, head: Head) -> Tensor:
             # A label that was added after `unpad` would be passed over. NaN makes the step refuse to learn from that.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import swapped
+from ..fast_paths import Selection, selected
 from ..precision.quantised import without_repacking
 from ..step.context import running
 from . import attention, joined_attention
@@ -23,6 +24,7 @@ from .intercept import HeadCall, intercepted, no_logits
 _TOKENS = 8
 _FIRST_DOCUMENT = 3
 _WINDOW = 4
+_ROUNDING = (5e-3, 4e-2)  # of the logits, in fp16 or TF32 and in bf16
 _MULTIPLIER_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
 
@@ -42,6 +44,7 @@ class Abilities:
     is_causal: bool = True  # with no mask, a token's logits do not depend on the tokens after it
     blind_is_causal: bool = True  # nor do those of padding on the left, which attends to nothing
     dtype: torch.dtype = torch.float32  # in which it computes
+    own_masks_separate: bool = False  # it keeps packed documents apart without our masks
 
 
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Any, Abilities]] = weakref.WeakKeyDictionary()
@@ -103,12 +106,14 @@ def _is_causal(root: nn.Module, model: Any, ids: Tensor, **mask: Tensor) -> bool
     return not _errors(found, expected).median() > 1e-5
 
 
-def _masks_agree(root: nn.Module, model: Any, ids: Tensor) -> bool:
+def _masks_agree(root: nn.Module, model: Any, ids: Tensor, tolerated: float | None) -> bool:
+    """The two masks can lead to different kernels. In half precision that takes `tolerated`, for the median token."""
     padding = torch.ones_like(ids)
     padding[:, :2] = 0
     for inputs in ({"input_ids": ids}, {"input_ids": ids, "attention_mask": padding}):
         ours, theirs = (_logits(root, model, static, **inputs)[:, 1:] for static in (True, False))
-        if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True):
+        is_same = torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
+        if not (is_same or (tolerated is not None and _errors(ours, theirs).median() <= tolerated)):
             return False
     return True
 
@@ -195,6 +200,7 @@ def _short_windows(config: Any) -> Any:
 def leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
     with (
         running(None),
+        selected(Selection()),
         _compat.unobserved(),
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
@@ -234,8 +240,10 @@ def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
         dtype = _attempt(_compute_dtype, root, model, ids) or model.dtype
         tolerated, longest = 1e-3 if dtype == torch.float32 else 5e-2, _longest_packed_row(config)
         with _short_windows(config):
-            static = attention.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids))
+            rounding = None if dtype == torch.float32 and device.type == "cpu" else _ROUNDING[dtype == torch.bfloat16]
+            static = attention.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids, rounding))
             separates = bool(_attempt(_separates_documents, root, model, ids, static, tolerated))
+            by_itself = separates and (not static or _attempt(_separates_documents, root, model, ids, False, tolerated))
             may_join = static and separates and longest == math.inf and attention.implementation_of(config) == "sdpa"
             may_join = may_join and device.type in ("cpu", "cuda") and _attempt(_kernel_works, config, dtype, device)
             joining = (may_join and _attempt(_joining, root, model, ids, tolerated)) or {}
@@ -253,5 +261,6 @@ def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
             is_causal=causal,
             blind_is_causal=blind,
             dtype=dtype,
+            own_masks_separate=bool(by_itself),
             **joining,
         )

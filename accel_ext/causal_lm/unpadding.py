@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import fast_paths
+from .._transfer import moved
 from ..capture.inputs import Ragged
+from ..fast_paths import FastPath
 from . import joined_attention, joining
 from .calling import Model, inspect_model
 from .chunked import IGNORED
@@ -65,10 +68,19 @@ def _per_token(value: object, ids: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape[:2] == ids.shape
 
 
+def _labels_for_the_layout(labels: Tensor) -> Tensor:
+    """A check hides most labels. The batch must keep its layout, so that the kernels of training are what runs."""
+    hidden = fast_paths.current().all_labels
+    if hidden is None or hidden.shape != labels.shape:
+        return labels
+    return torch.where(labels == IGNORED, hidden.to(labels), labels)
+
+
 def _read(batch: Mapping[str, Any], keeps_tails: bool) -> Rows:
     """One read, if the batch is on a GPU."""
     names = [name for name in ("labels", "attention_mask", "position_ids") if batch.get(name) is not None]
-    stacked = torch.stack([batch[name].long().expand_as(batch["labels"]) for name in names])
+    given = {**batch, "labels": _labels_for_the_layout(batch["labels"])}
+    stacked = torch.stack([given[name].long().expand_as(batch["labels"]) for name in names])
     values = dict(zip(names, stacked.numpy(force=True), strict=True))
     mask = values["attention_mask"] != 0 if "attention_mask" in values else None
     return Rows(values["labels"] != IGNORED, mask, values.get("position_ids"), keeps_tails)
@@ -82,11 +94,20 @@ def _has_little_to_gain(labels: Tensor) -> bool:
 
 
 def _unpad(module: nn.Module, batch: Mapping[str, Any], for_any_loss: bool) -> Mapping[str, Any]:
-    if not _is_plain(batch):
+    if not (fast_paths.allows(FastPath.UNPAD) and _is_plain(batch)):
         return batch
+    result = None
+    try:
+        return (result := _without_padding(module, batch, for_any_loss))
+    finally:
+        if result is not batch:  # it changed the batch, or raised
+            fast_paths.use(FastPath.UNPAD)
+
+
+def _without_padding(module: nn.Module, batch: Mapping[str, Any], for_any_loss: bool) -> Mapping[str, Any]:
     ids = batch["input_ids"]
     has_mask, has_positions = (batch.get(name) is not None for name in ("attention_mask", "position_ids"))
-    if not (has_mask or has_positions) and _has_little_to_gain(batch["labels"]):
+    if not (has_mask or has_positions) and _has_little_to_gain(_labels_for_the_layout(batch["labels"])):
         return batch
     if (model := inspect_model(module)).inner is None:
         return batch
@@ -124,7 +145,7 @@ def _unpad(module: nn.Module, batch: Mapping[str, Any], for_any_loss: bool) -> M
 
 
 def _on(like: Tensor, values: Any) -> Tensor:
-    return torch.from_numpy(values).to(like.device, non_blocking=True)
+    return moved(torch.from_numpy(values), like.device)
 
 
 def _joined(model: Model, batch: dict[str, Any], rows: Rows, with_examples: bool) -> Ragged:
@@ -147,14 +168,15 @@ def _joined(model: Model, batch: dict[str, Any], rows: Rows, with_examples: bool
 
     ends = rows.segment_ends()
     longest = size
-    if joined_attention.pays_for_the_longest(model.device, model.in_half):
-        longest = joining.power_of_two(int(np.diff(ends, prepend=0).max()))
+    if pays := joined_attention.pays_for_the_longest(model.device, model.in_half):
+        longest = min(size, joining.power_of_two(int(np.diff(ends, prepend=0).max())))  # backward refuses more
     offsets = np.concatenate([[0], ends, np.arange(len(kept) + longest, size, longest), [size]])
-    surplus = max(_FEWEST_OFFSETS, joining.power_of_two(len(offsets))) - len(offsets)
+    # The memory-efficient kernel takes room for each empty segment too.
+    count = joining.ladder(len(offsets)) if pays else max(_FEWEST_OFFSETS, joining.power_of_two(len(offsets)))
     layout = {
         "position_ids": joined(rows.position_ids(model.able.counts_positions)),
         "label_places": joining.label_places(labelled),
-        "segment_offsets": np.pad(offsets, (0, surplus), mode="edge").astype(np.int32),
+        "segment_offsets": np.pad(offsets, (0, count - len(offsets)), mode="edge").astype(np.int32),
         "longest_segment": np.zeros(longest, dtype=np.bool_),  # only its size is used
     }
     if rows.blind.any():

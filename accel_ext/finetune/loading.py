@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 
 from .errors import RecipeError, brief
@@ -19,6 +19,9 @@ def loading(what: str, name: str, flag: str) -> Iterator[None]:
         # Weights that do not fit the config, and a damaged .bin file.
         if isinstance(error, RuntimeError) and "mismatch" not in str(error) and "PytorchStreamReader" not in cause:
             raise
+        if isinstance(error.__cause__, GatedRepoError):
+            fix = "accept its terms on its Hub page, and log in with `hf auth login`"
+            raise RecipeError(f"{name}: cannot load the {what}, as it is gated; {fix}") from error
         if isinstance(error.__cause__, RepositoryNotFoundError) or "Repo id must" in cause:
             cause = "it is neither a folder nor a Hub repository that you can read"
         raise RecipeError(f"{name}: cannot load the {what} ({cause:.300}); check {flag}") from error

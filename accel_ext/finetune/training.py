@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -62,18 +64,22 @@ class Training:
             summary.describe_model(accelerator, self._model, self._step, job.options), *job.notes, sep="\n"
         )
         accelerator.register_for_checkpointing(state)
-        self.resume_or_evaluate()
-        accelerator.print(summary.describe_start(state, job.tokenizer.decode(self.evaluator.prompt())))
-        job.output.begin()
-        flops, folder = flops_per_token(job.skeleton, job.data.block_size), job.output.folder
         with contextlib.ExitStack() as stack:
+            self._open = stack
+            self.resume_or_evaluate()
+            accelerator.print(summary.describe_start(state, job.tokenizer.decode(self.evaluator.prompt())))
+            job.output.begin()
+            flops, folder = flops_per_token(job.skeleton, job.data.block_size), job.output.folder
             stack.enter_context(tracking(accelerator, job.options, folder, state.step))
             progress = Progress(accelerator, state, folder, job.updates, flops, self.evaluator.metrics)
             self._progress = stack.enter_context(progress)
             self._stop = stack.enter_context(StopRequest(accelerator.num_processes))
-            self._coming = stack.enter_context(contextlib.closing(job.loader.updates(state.position)))
             self._open = stack.pop_all()
         return self
+
+    @functools.cached_property
+    def _coming(self) -> Iterator[Update]:
+        return self._open.enter_context(contextlib.closing(self._job.loader.updates(self.state.position)))
 
     def resume_or_evaluate(self) -> None:
         """Entering the run calls this, while the model still has its starting weights. A subclass may extend it."""
@@ -83,6 +89,10 @@ class Training:
             refresh_rates(self._step.schedulers[0])
             accelerator.print(summary.labelled("resuming", f"from {checkpoint}, after update {self.state.step}"))
         else:
+            if self._step.last_check is None:  # now, so that the first evaluation runs on what the check has passed
+                first = next(self._coming)
+                self._coming = itertools.chain([first], self._coming)
+                self._step.check(first.batches[0])
             self.evaluator.evaluate()
             self.evaluator.sample()
 
@@ -124,7 +134,8 @@ class Training:
             check_converged(state, chosen, len(job.tokenizer))
             stops = trained_stops(job.options, job.data, job.tokenizer)
             exported = export(weights, job.options, job.config, job.tokenizer, folder, stops, job.skeleton)
-            write_results(state, chosen, folder, step_stats=dataclasses.asdict(self._step.stats))
+            check = self._step.last_check and dataclasses.asdict(self._step.last_check)
+            write_results(state, chosen, folder, step_stats=dataclasses.asdict(self._step.stats), check=check)
             print(summary.describe_end(state, chosen, job.updates, job.data, self._step))
             print(summary.labelled("saved", f"{exported}, tokenizer, metrics and loss curve in {folder}"))
         return 0

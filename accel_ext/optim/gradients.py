@@ -1,6 +1,7 @@
 """Where gradients accumulate. A set of parameters is a bit mask over their indices."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, is_
 from typing import Any
 
@@ -15,6 +16,7 @@ from .flat import FlatLayout
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]] | None
 _grad_of = attrgetter("grad")
+_SKETCH_WIDTH = 16
 
 
 def compiled(function: Callable[..., Any], compile: Compile) -> Callable[..., Any]:
@@ -87,7 +89,7 @@ class FlatGradients:
     def before_forward(self, holds_old: bool = False) -> None:
         """`holds_old` says that the buffers still have the last window's gradients."""
         self._stale[:] = False  # a forward pass that raised has left its marks
-        self._has_marks = holds_old and bool(self._from_products.any())
+        self._has_marks = holds_old and self.were_products
         if holds_old and not self._has_marks:
             self.zero()
         elif holds_old:
@@ -135,6 +137,42 @@ class FlatGradients:
             elif parameter.grad is not view:
                 view.copy_(parameter.grad)
         self.show(mask_of([parameter.grad is not None for parameter in self.parameters]))
+
+    @property
+    def were_products(self) -> bool:
+        """Whether a product wrote any of them, in the last micro-batch that ran its Python."""
+        return bool(self._from_products.any())
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Put back `p.grad`, and all that is known about the buffers apart from their values."""
+        saved = self.shown, list(self._expected), self._from_products.copy(), list(map(_grad_of, self.parameters))
+        try:
+            yield
+        finally:
+            self.shown, self._expected, self._from_products[:], gradients = saved
+            self._stale[:] = False
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                parameter.grad = gradient
+
+    @torch.no_grad()
+    def sketch(self) -> Tensor:
+        """A few fixed random projections of each parameter's gradient, in a row of a matrix on the host.
+
+        They are linear and roughly keep lengths, so the distance between two sketches is that of their gradients.
+        """
+        sketch = torch.zeros(len(self.views), _SKETCH_WIDTH, dtype=torch.float64, device="cpu")
+        for bucket, buffer in zip(self.layout.buckets, self.buffers, strict=True):
+            draws = torch.Generator(buffer.device).manual_seed(0)
+            signs = torch.empty(sum(buffer.shape), _SKETCH_WIDTH, dtype=torch.int8, device=buffer.device)
+            of_rows, of_columns = signs.random_(2, generator=draws).mul_(2).sub_(1).split(list(buffer.shape))
+            wide = torch.promote_types(buffer.dtype, torch.float32)
+            sums, columns = buffer.new_zeros(sketch.shape, dtype=wide), of_columns.to(wide) / _SKETCH_WIDTH**0.5
+            with torch.autocast(buffer.device.type, enabled=False):
+                for piece, rows, owners in self.layout.pieces(buffer, of_rows, self.layout.owners(bucket)):
+                    sums.index_add_(0, owners, (piece.to(wide) @ columns).mul_(rows))
+            sketch += sums.cpu()
+        return sketch
 
     def squares(self, compile: Compile) -> list[Tensor]:
         """Terms that sum to the squared norm."""

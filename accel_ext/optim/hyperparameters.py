@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _transfer
 from .rules import Rule, rule_of
 
 _rate_of = itemgetter("lr")
@@ -44,4 +45,4 @@ class Hyperparameters:
 
 def _upload(target: Tensor, values: list[float] | list[list[float]]) -> None:
     # From pageable memory the driver stages the bytes before it returns, and the stream is not synchronised.
-    target.copy_(torch.from_numpy(np.array(values, dtype=np.float32)), non_blocking=True)
+    _transfer.upload(target, torch.from_numpy(np.array(values, dtype=np.float32)))

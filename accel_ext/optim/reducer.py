@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _compat
+from .._transfer import upload
 from .gradients import FlatGradients, ShardedGradients, flags_of, mask_of
 from .store import Store
+
+_VOTES = 8
 
 
 class GradientBucket(NamedTuple):
@@ -34,9 +37,12 @@ class Reducer:
     may_start_early = False  # set while a micro-batch runs that an update follows at once
 
     def __init__(self, device: torch.device) -> None:
-        # The window's weight, then whether each parameter has a gradient. One all-reduce serves both.
+        # The window's weight, whether each parameter has a gradient, and the votes. One all-reduce serves all.
         self._tally = torch.zeros(1, dtype=torch.float32, device=device)
         self._uploaded: tuple[list[int], list[int]] | None = None
+        # Flags that travel with each update, and those of them that any process had set at the last one that was read.
+        self.votes: list[bool] = []
+        self.agreed: list[bool] = []
 
     def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Run the micro-batch inside what this returns."""
@@ -52,6 +58,10 @@ class Reducer:
     def start(self, stores: Sequence[Store], count: int) -> None:
         """The first `count` buckets hold this micro-batch's gradients."""
 
+    def finish_started(self) -> list[Tensor]:
+        """Wait for the all-reduces that have begun, and return their buffers."""
+        return []
+
     def abandon(self) -> None:
         """The window is being discarded."""
 
@@ -59,11 +69,12 @@ class Reducer:
         """Sum the gradients. Returns the sum of the weights, and for each parameter whether it has a gradient."""
         counts = [len(store.parameters) for store in stores]
         if self._uploaded != (touched, counts):
-            if len(self._tally) != 1 + sum(counts):
-                self._tally = self._tally.new_zeros(1 + sum(counts))
             flags = [flag for mask, count in zip(touched, counts, strict=True) for flag in flags_of(mask, count)]
-            self._has_gradient = self._tally[1:]
-            self._has_gradient.copy_(torch.tensor(flags, dtype=torch.float32, device="cpu"), non_blocking=True)
+            flags += [*self.votes, *[False] * (_VOTES - len(self.votes))]
+            if len(self._tally) != 1 + len(flags):
+                self._tally = self._tally.new_zeros(1 + len(flags))
+            self._has_gradient = self._tally[1:-_VOTES]
+            upload(self._tally[1:], torch.tensor(flags, dtype=torch.float32, device="cpu"))
             self._uploaded = touched, counts
         return total, self._has_gradient
 
@@ -73,6 +84,9 @@ class Reducer:
 
     def touched_anywhere(self, stores: Sequence[Store], touched: list[int], flags: list[float]) -> list[int]:
         return touched
+
+    def count_votes(self, flags: list[float]) -> None:
+        """`flags` are what `with_flags` added."""
 
     def after_update(self) -> None:
         pass
@@ -124,6 +138,11 @@ class AllReducer(Reducer):
         for bucket in buckets[len(self._started) :]:
             self._started.append(dist.all_reduce(bucket.buffer, async_op=True))
 
+    def finish_started(self) -> list[Tensor]:
+        for work in self._started:
+            work.wait()
+        return [bucket.buffer for bucket in self._buckets[1][: len(self._started)]]
+
     def abandon(self) -> None:
         self._is_out_of_step |= bool(self._started)
 
@@ -140,7 +159,10 @@ class AllReducer(Reducer):
         return self._tally[0], has_gradient
 
     def with_flags(self, status: Tensor) -> Tensor:
-        return torch.cat([status, self._has_gradient])
+        return torch.cat([status, self._tally[1:]])
+
+    def count_votes(self, flags: list[float]) -> None:
+        self.agreed = [count > 0 for count in flags[len(self._has_gradient) :][: len(self.votes)]]
 
     def touched_anywhere(self, stores: Sequence[Store], touched: list[int], flags: list[float]) -> list[int]:
         remaining = iter(flags)

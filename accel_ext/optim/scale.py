@@ -67,6 +67,13 @@ class LossScale:
         return None
 
 
+class FixedScale(LossScale):
+    """Whatever scale the window holds."""
+
+    def scaled(self, seed: Tensor, latched: Tensor) -> Tensor:
+        return seed * latched
+
+
 class DynamicScale(LossScale):
     """The scale of a `GradScaler`, which keeps its state and is saved as usual."""
 

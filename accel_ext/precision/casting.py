@@ -32,6 +32,7 @@ class Why(StrEnum):
     NORM = "norms stay as loaded"
     NOT_A_WEIGHT = "not a layer's weight"
     TOO_LARGE = "too large for float16"
+    NO_BF16 = "the GPU has no bfloat16"
     QUANTISED = "quantised"
     OTHER_DTYPE = "{dtype} is left alone"
 
@@ -63,6 +64,10 @@ class Decision:
     @property
     def is_downcast(self) -> bool:
         return not self.trainable and self.after in HALF_DTYPES and self.before != self.after
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -111,6 +116,7 @@ def decide(
     autocast_dtype: torch.dtype | None,
     trained: Container[Tensor],
     use_compact: bool,
+    keeps_bf16: bool = True,
 ) -> list[Decision]:
     """Plan every parameter's dtype without changing anything, so that an error leaves the model as it was."""
     frozen_dtype = autocast_dtype if policy.frozen_dtype == "auto" else policy.frozen_dtype
@@ -158,6 +164,9 @@ def decide(
             after, why = torch.float32, Why.KEPT
         else:
             after, why = for_trainable(p) if trainable else for_frozen(p)
+        if after == torch.bfloat16 and frozen_dtype == torch.float16 and not keeps_bf16 and why is not Why.QUANTISED:
+            # Inductor compiles nothing that holds bf16 for such a card.
+            after, why = torch.float32, why if why is Why.TOO_LARGE else Why.NO_BF16
         decisions.append(Decision(name, p, trainable, p.dtype, after, why))
     refuse_half_trainable(decisions, policy)
     return decisions

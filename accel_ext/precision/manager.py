@@ -55,7 +55,8 @@ class PrecisionManager:
         everything: set[Tensor] = {p for model in models for p in model.parameters()}
         trained = {p for p in held if not quantised.is_packed(p)} | {p for p in everything if p.requires_grad}
         use_compact = self._use_compact(everything, trained, device, compact_obstacle)
-        plans = [casting.decide(model, self.policy, self.autocast_dtype, trained, use_compact) for model in models]
+        options = self.policy, self.autocast_dtype, trained, use_compact, casting.has_bf16(device)
+        plans = [casting.decide(model, *options) for model in models]
         for model, decisions in zip(models, plans, strict=True):
             hub_kernels.pin(model, device)
             self._cast(model, decisions)

@@ -69,6 +69,7 @@ class Compiler:
         self.recompiles: list[tuple[str, str]] = []
         self.region_counts: dict[str, int] = {}
         self.rewrites_layers = False
+        self.is_on_the_side = False  # the user's code runs with other settings than in training, and gets other graphs
         self.joined_layers = self.tapped_layers = 0  # in the graphs, each of which serves many blocks
 
     @property
@@ -136,10 +137,11 @@ class Compiler:
 
     def __call__(self, function: Callable[..., Any], location_of: Any = None) -> Callable[..., Any]:
         """One of our functions, compiled. `location_of` is the user's function that it calls, if any."""
-        if function not in self._compiled:
+        key = function if location_of is None else (function, self.is_on_the_side)
+        if key not in self._compiled:
             dynamic = None if location_of is None else self._plugin.dynamic  # our kernels mark their own dimensions
-            self._entry(function, function.__name__, location.of_function(location_of or function), dynamic)
-        return functools.partial(self._guarded, self._compiled[function], function, location_of is None)
+            self._entry(key, function.__name__, location.of_function(location_of or function), dynamic)
+        return functools.partial(self._guarded, self._compiled[key], function, location_of is None)
 
     def forward_swaps(
         self, models: Sequence[nn.Module], captured: bool, handle_of: HandleOf | None = None
@@ -157,7 +159,8 @@ class Compiler:
                 if region not in swaps:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
                 where = location.of_function(kind.forward)
-                entry = self._entry((kind, handle_of is None), kind.__name__, where, self._plugin.dynamic, build)
+                key = kind, handle_of is None, self.is_on_the_side
+                entry = self._entry(key, kind.__name__, where, self._plugin.dynamic, build)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
                 if any(map(is_packed, region.parameters())) and any(p.requires_grad for p in region.parameters()):
                     swaps[region] = functools.partial(_with_input_gradient, swaps[region])

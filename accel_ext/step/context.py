@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from .._swap import Swap
 from ..optim.gradients import Compile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,6 +46,8 @@ class Promises(NamedTuple):
     is_finite_without_weight: bool = False
     # Of the modules that it runs, the linear layers whose weights nothing writes to or differentiates by.
     untouched_layers: Callable[[Sequence[nn.Module]], list[nn.Module]] = lambda modules: []
+    # Attributes to replace while a check runs it, so that it logs nothing.
+    silence: Callable[[], list[Swap]] = list
     # The `prepare_batch` of `make_step`, unless the user gives one.
     prepare_batch: Callable[[Any, Any], Any] = lambda model, batch: batch
 

@@ -50,14 +50,14 @@ class DirectGradients:
         self._modules = modules
         weights = (weight for module in modules for weight in module.parameters(recurse=False))
         self._holds_all = all(self._window.place_of(weight) for weight in weights if weight.requires_grad)
-        self._is_known_code = all(type(module).__module__.startswith(_KNOWN_CODE) for module in modules)
+        self.is_known_code = all(type(module).__module__.startswith(_KNOWN_CODE) for module in modules)
         self._handles: dict[tuple[int, ...], tuple[Tensor, Sequence[Tensor]]] = {}  # the weights keep their ids
 
     def is_possible(self) -> bool:
         """Not if a hook wants to see a gradient, or some have no buffer, as under FSDP2."""
         parameters = (parameter for store in self._window.stores for parameter in store.parameters)
         is_hooked = any(map(_compat.has_gradient_hooks, parameters))
-        return self._is_known_code and self._holds_all and not is_hooked
+        return self.is_known_code and self._holds_all and not is_hooked
 
     def place_of(self, weight: Tensor) -> Place | None:
         return self._window.place_of(self._copies.master_of.get(weight, weight))

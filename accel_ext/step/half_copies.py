@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import Swap
+from ..fast_paths import FastPath, allows, use
 from ..precision import bridges
 from .side_by_side import move_side_by_side, siblings
 from .window import Window
@@ -45,7 +46,8 @@ class HalfCopies:
     def survey(self, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> None:
         """`modules` are all that the loss runs, beginning with the model. `layers` are those that may use copies."""
         # Accelerate wraps the model's own `forward`. Any other replacement may write to a weight.
-        usable = self._dtype is not None and all(map(bridges.has_own_forward, modules[1:]))
+        usable = self._dtype is not None and allows(FastPath.HALF_COPIES)
+        usable = usable and all(map(bridges.has_own_forward, modules[1:]))
         self._modules, self._layers = modules, list(filter(self._suits, layers)) if usable else []
         self._make([])
         self._is_up_to_date = False
@@ -95,11 +97,11 @@ class HalfCopies:
         return self._copy_of[master]
 
     def get(self, master: Tensor) -> Tensor | None:
-        return self._copy_of.get(master)
+        return self._copy_of.get(master) if allows(FastPath.HALF_COPIES) else None
 
     def swaps(self) -> Iterator[Swap]:
         """What makes the layers run on their copies."""
-        for layer, twin in self._twins.items():
+        for layer, twin in self._twins.items() if self._twins and use(FastPath.HALF_COPIES) else ():
             yield layer, "_accel_ext_twin", twin
             yield layer, "forward", bridges.wrapped_forward(layer, _on_copies)
 
@@ -112,7 +114,7 @@ class HalfCopies:
 
     def inside_micro_batch(self) -> None:
         """With no accumulation, the cast is part of the graph."""
-        if not self._window.accumulates:
+        if not self._window.accumulates and allows(FastPath.HALF_COPIES):
             self._cast()
 
     def before_micro_batch(self) -> None:

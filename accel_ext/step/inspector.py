@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..capture.audit import Audit, Hazard
 from ..capture.graphs import StepState
 from ..capture.python_state import PythonState
-from ..capture.rehearsal import norm_statistics, rehearsal
+from ..capture.undo import Undo, norm_statistics, undone
 from ..optim.divergence import NonFiniteTracer
 from .microbatch import MicroBatch
 from .types import Batch
@@ -43,10 +43,14 @@ class Inspector:
         # cuDNN keeps a random state of its own for a recurrent layer's dropout, which cannot be put back.
         in_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout and m.training for m in state.modules)
         can_be_undone = not (in_cudnn and window.device.type == "cuda")
-        return StepState(gradients, norm_statistics(state), can_be_undone, window.overwrites)
+        in_mid_window = window.calls > 0 and window.clears_gradients
+        return StepState(
+            gradients, norm_statistics(state), window.sketch, can_be_undone, window.overwrites, in_mid_window
+        )
 
     def rehearse(self, batch: Batch, audit: Audit) -> None:
-        with rehearsal(audit, self._python_state, self._micro_batch.where):
+        undo = Undo(norm_statistics(self._python_state))
+        with undone(undo, self._python_state, audit.device), undo, audit.watching(self._micro_batch.where):
             self._micro_batch.forward_only(batch)
 
     def find_non_finite(self, dtype: torch.dtype | None) -> str:

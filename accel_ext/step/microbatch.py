@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import Swap, swapped
 from ..capture import location
-from ..capture.inputs import Ragged, map_tensors
+from ..capture.inputs import Ragged, map_tensors, shallow_copy
 from ..capture.python_state import PythonState
+from ..fast_paths import FastPath, allows, use
 from ..optim.loop import StockLoop
 from ..precision import bridges
 from .compiler import Compiler
@@ -77,23 +78,41 @@ class MicroBatch:
     ) -> None:
         self._accelerator, self._loop, self._window = accelerator, loop, window
         self._loss_fn, self._promises, self.where = loss_fn, promises_of(loss_fn), location.of_function(loss_fn)
-        self.model, self._compiler, self._captured = model, compiler, window.is_captured
+        self.model, self._any_compiler = model, compiler
         self._casts = getattr(accelerator.autocast_handler, "enabled", True)
-        self.copies = HalfCopies(window, loop.precision.autocast_dtype if self._casts else None)
+        self.autocast_dtype = loop.precision.autocast_dtype if self._casts else None
+        self.copies = HalfCopies(window, self.autocast_dtype)
         self.direct = DirectGradients(window, self.copies)
         self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
-        self.is_direct = False  # whether products write their gradients straight to the buffers
+        self._can_be_direct = False
         self.ran = False  # a replay does not set it
         self.verified = False
         self.window_is_whole = True  # false while a backward pass is half done
 
+    @property
+    def _compiler(self) -> Compiler | None:
+        return self._any_compiler if self._any_compiler is not None and use(FastPath.COMPILE) else None
+
+    @property
+    def _captured(self) -> bool:
+        return self._window.is_captured and allows(FastPath.CAPTURE)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the blocks' products write their gradients straight to the buffers."""
+        return self._can_be_direct and allows(FastPath.COMPILE) and use(FastPath.DIRECT_GRADIENTS)
+
+    @property
+    def runs_only_known_code(self) -> bool:
+        return self._promises.reads_no_python_state and self.direct.is_known_code
+
     def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
         """After a change to the models. `others` are the trainable parameters that this step does not update."""
         self._swaps = _module_swaps(state.modules)
-        self._swaps += [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
+        self._for_capture = [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
         self._roots = state.roots
-        self._forwards: list[Swap] | None = None
+        self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
         self.copies.survey(state.modules, self._promises.untouched_layers(state.modules))
         self.direct.survey(state.modules)
@@ -101,9 +120,21 @@ class MicroBatch:
     def follow_hooks(self) -> None:
         """Before a micro-batch, if the hooks may have changed."""
         promises = self._promises
-        is_direct = self._compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
-        if (is_direct := is_direct and self.direct.is_possible()) != self.is_direct:
-            self.is_direct, self._forwards = is_direct, None
+        suits = self._any_compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
+        self._can_be_direct = suits and self.direct.is_possible()
+
+    @contextlib.contextmanager
+    def on_trial(self, others: Sequence[Tensor]) -> Iterator[None]:
+        """Inside this, calls leave no mark on this object, or on the gradients of the weights `others`."""
+        own = {"ran": self.ran, "window_is_whole": self.window_is_whole, "_others": others}
+        swaps: list[Swap] = [(self, name, value) for name, value in own.items()]
+        with swapped([*swaps, (self._loop, "dropped", set()), *self._promises.silence()]):
+            yield
+
+    def with_settings(self, settings: Sequence[Swap]) -> contextlib.AbstractContextManager[None]:
+        """Change attributes of the modules for a while. What is compiled for them is kept apart from the run's code."""
+        apart = [(self._any_compiler, "is_on_the_side", True)] if settings and self._any_compiler else []
+        return swapped([*settings, *apart])
 
     def verify(self) -> None:
         """After the first one: check that the optimizers hold the model that the loss ran."""
@@ -140,21 +171,25 @@ class MicroBatch:
     @contextlib.contextmanager
     def _surroundings(self, batch: Batch, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
-        if compiler is not None and self._forwards is None:
-            handle_of = self.direct.handle_of if self.is_direct else None
-            self._forwards = compiler.forward_swaps(self._roots, self._captured, handle_of)
-            self._forwards += self.direct.embedding_swaps() if self.is_direct else []
+        swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
+        swaps += self._compiled_forwards(compiler) if compiler else []
         backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
         context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, self.copies.get, stack)
         with (
             running(context if real else None),
             swapped(self.copies.swaps() if real else ()),
-            swapped(self._swaps + (self._forwards or [] if compiler else [])),
+            swapped(swaps),
             compiler.active() if compiler else contextlib.nullcontext(),
             _for_ragged(batch, self._roots),
             stack,
         ):
             yield
+
+    def _compiled_forwards(self, compiler: Compiler) -> list[Swap]:
+        if (key := (self.is_direct, self._captured, compiler.is_on_the_side)) not in self._forwards:
+            forwards = compiler.forward_swaps(self._roots, self._captured, self.direct.handle_of if key[0] else None)
+            self._forwards[key] = forwards + (self.direct.embedding_swaps() if key[0] else [])
+        return self._forwards[key]
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
@@ -166,7 +201,7 @@ class MicroBatch:
         may = self._promises.is_the_chunked_loss if in_forward else self.is_direct
         if not may or weight.dtype != torch.float32 or _compat.has_gradient_hooks(weight):
             return None
-        if (sink := self.direct.sink_of([weight])) is None:
+        if (sink := self.direct.sink_of([weight])) is None or not use(FastPath.DIRECT_GRADIENTS):
             return None
         self.window_is_whole &= not in_forward
         return sink.add
@@ -199,7 +234,7 @@ class MicroBatch:
         """Uncompiled, for an audit or a diagnosis."""
         keeps_graph = not self._promises.is_the_chunked_loss  # another loss may differentiate inside itself
         with self._surroundings(batch, real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
-            self._loss_fn(self.model, map_tensors(lambda tensor: tensor, batch))
+            self._loss_fn(self.model, shallow_copy(batch))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], list[int]]:
         """Add the batch's gradients to the window. Returns the loss, the metrics and who got a gradient."""

@@ -8,10 +8,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from .. import _compat
+from .._transfer import moved
 from ..capture import location
+from ..capture.change import Change
 from ..capture.graphs import Graphs
-from ..capture.inputs import map_tensors
+from ..capture.inputs import map_tensors, shallow_copy
 from ..capture.runner import Runner
+from ..check.result import CheckResult
+from ..fast_paths import FastPath, Selection, selected
 from ..optim.divergence import SkipCounter
 from ..optim.loop import StockLoop
 from ..optim.reducer import reducer_for
@@ -23,10 +27,13 @@ from .aftermath import Aftermath
 from .compiler import Compiler
 from .context import promises_of
 from .edits import EditWatcher
+from .fallback import Fallback
+from .guard import Guard
 from .inspector import Inspector
 from .microbatch import MicroBatch
 from .modes import resolve_modes
 from .side_by_side import move_frozen_weights
+from .trial import Parts, Source
 from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
 from .window import Result, Window, active_loader_has_ended
 
@@ -60,11 +67,12 @@ class Step:
         max_grad_norm: float | None,
         compile: bool | None,
         capture: bool | None,
-        prepare_batch: Callable[[Any, Batch], Batch] | None,
+        prepare_batch: Callable[[Any, Batch], Batch] | None = None,
+        check: bool = True,
     ) -> None:
         arguments.refuse_unsupported(accelerator, max_grad_norm)
         model, ddp = arguments.unwrap(model)
-        self._accelerator, self._loop = accelerator, loop
+        self._accelerator, self._loop, self._loss_fn = accelerator, loop, loss_fn
         self._optimizers = arguments.prepared_optimizers(accelerator, optimizer)
         self.schedulers = arguments.checked_schedulers(scheduler, self._optimizers)
         self.stats = StepStats()
@@ -95,6 +103,14 @@ class Step:
         if captures.on:
             rehearse = inspector.rehearse if compiles.on else None
             self._graphs = Graphs(device, captures.required, self.stats, where, rehearse, inspector.written_state)
+        functions = [loss_fn, *([prepare_batch] if prepare_batch else [])]
+        parts = Parts(accelerator, self._micro_batch, window, self._edits, self.run_aside, functions)
+        modes = {FastPath.COMPILE: compiles, FastPath.CAPTURE: captures}
+        expected = {path for path, mode in modes.items() if mode.on}
+        expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).is_the_chunked_loss else set()
+        self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
+        self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
+        self._dropped = frozenset[FastPath]()
         self._skips, self._has_surveyed = SkipCounter(), False
         self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
@@ -107,7 +123,6 @@ class Step:
         loss, metrics = self._accumulate(batch, last, closes=last)
         if last:
             return StepOutput(loss, metrics, True, *self._update())
-        self._window.keep_open()
         return StepOutput(loss, metrics, updated=False)
 
     def accumulate(self, batch: Batch, *, last: bool = False) -> StepOutput:
@@ -132,59 +147,139 @@ class Step:
         Call `model.eval()` first, as with any evaluation, and `model.train()` afterwards. `loss_fn` replaces the
         step's own loss, and with it the default `prepare_batch`.
         """
+        guard = self._guard
         if self._compiler is not None and not self._has_surveyed:
-            with torch.inference_mode(False):  # this builds the optimizers' buffers
+            with torch.inference_mode(False), selected(guard.selection):  # this builds the optimizers' buffers
                 self._follow_edits()  # so that training can use what this compiles
-        return self._micro_batch.evaluate(self._prepared(batch, loss_fn), loss_fn, self._edits.python_state)
+        used: set[FastPath] = set()
 
-    def _prepared(self, batch: Batch, loss_fn: LossFunction | None = None) -> Batch:
-        """A batch that is still on the host is prepared there, where reading it costs nothing."""
-        prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
-        batch = prepare(self._micro_batch.model, batch)
+        def run(dropped: frozenset[FastPath]) -> WeightedLoss:
+            prepared = self._prepared(shallow_copy(batch), selection := Selection(dropped, used), loss_fn)
+            with selected(selection):
+                return self._micro_batch.evaluate(prepared, loss_fn, self._edits.python_state)
+
+        try:
+            return run(guard.selection.dropped)
+        except Exception as error:
+            # A loss of the user's may communicate, and then one process cannot run it again alone.
+            is_ours = promises_of(loss_fn or self._loss_fn).never_differentiates
+            if not ((is_ours or self._window.reducer.processes == 1) and guard.drop_cause(error, run, used)):
+                raise
+        return run(guard.selection.dropped)
+
+    def check(self, batch: Batch) -> CheckResult | None:
+        """Compare the step with the plain model on this batch now, drop what is at fault, and return `last_check`.
+
+        It trains nothing. The step does this by itself, so call it only to know sooner, as before a first evaluation.
+        """
+        self._guard.note_kind(self._prepared(batch, self._guard.selection))
+        self._open()
+        self._guard.check(self._source)
+        return self.last_check
+
+    @property
+    def last_check(self) -> CheckResult | None:
+        """The result of the last comparison with the plain model, or `None` if there has been none."""
+        return self._guard.last
+
+    def _on_device(self, batch: Batch) -> Batch:
         if self._accelerator.device_placement and (device := self._window.device).type != "cpu":
-            batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), batch)
+            return map_tensors(lambda tensor: moved(tensor, device), batch)
         return batch
 
-    def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
-        accelerator, window, micro_batch, graphs = self._accelerator, self._window, self._micro_batch, self._graphs
-        if window.calls and window.is_full and window.calls >= accelerator.gradient_state.num_steps:
-            raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
-        batch = self._prepared(batch)
-        micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
+    def _prepared(self, batch: Batch, selection: Selection, loss_fn: LossFunction | None = None) -> Batch:
+        """A batch that is still on the host is prepared there, where reading it costs nothing.
+
+        It sets `_source`, from which a check starts. That calls the user's `prepare_batch` again only if it unpads.
+        """
+        prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
+        model, own = self._micro_batch.model, Selection(selection.dropped)
+        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
         try:
-            window.reducer.may_start_early = closes and window.reducer.processes > 1
-            if window.reducer.may_start_early:
-                window.follow_hyperparameters()  # buffers cannot be rebuilt once their all-reduce has begun
+            with selected(own):
+                batch = prepare(model, batch)
+        finally:
+            selection.used.update(own.used)
+        if not own.used:
+            self._source = Source(shallow_copy(batch), self._on_device)
+        return self._on_device(batch)
+
+    def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        window = self._window
+        if window.calls and window.is_full and window.calls >= self._accelerator.gradient_state.num_steps:
+            raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
+        earlier = window.calls
+        try:
+            loss, metrics = self._fallback.run(batch, last, closes)
+        except BaseException as error:
+            self._after_error(error, discard=self._fallback.window_is_spoilt or window.calls != earlier)
+            raise
+        self._aftermath.settle()  # the device has work now, and has finished the last update
+        if not self._micro_batch.verified:
+            self._micro_batch.verify()
+        self._inspector.note_loss(loss := loss.clone())
+        return loss, map_tensors(Tensor.clone, metrics)
+
+    def _open(self) -> None:
+        """Get the window ready for a micro-batch. It may be called twice."""
+        self._follow_the_guard()
+        with selected(self._guard.selection):
             self._follow_edits()
             all_stores = (optimizer.store for optimizer in self._loop.optimizers)
-            window.open(accelerator.gradient_state.num_steps, all_stores, micro_batch.is_direct)
-            accelerator.gradient_state.sync_gradients = last
+            self._window.open(self._accelerator.gradient_state.num_steps, all_stores, self._micro_batch.is_direct)
+
+    def _run(self, given: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """Add one micro-batch to the window, after a check if one is due."""
+        window, micro_batch, graphs, guard = self._window, self._micro_batch, self._graphs, self._guard
+        micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
+        guard.follow_the_others()
+        try:
+            batch = self._prepared(given, guard.selection)
+            # The first micro-batch may be checked only after it has run, and must not have been sent by then.
+            window.reducer.may_start_early = closes and window.reducer.processes > 1 and micro_batch.verified
+            if window.reducer.may_start_early:
+                window.follow_hyperparameters()  # buffers cannot be rebuilt once their all-reduce has begun
+            self._open()
+            if guard.is_due(batch):
+                graphs.check_again()
+                if guard.check(source := self._source):
+                    self._open()
+                    with selected(guard.selection):
+                        batch = source.prepare(shallow_copy(source.batch))
+            self._accelerator.gradient_state.sync_gradients = last
             # A whole window is kept only if it may be skipped: in fp16, or after a skip.
             may_be_skipped = self._skips.in_a_row > 0 or window.loss_scale.is_dynamic
             self._inspector.note_batch(batch, keep_earlier=window.calls > 0 and may_be_skipped)
-            micro_batch.copies.before_micro_batch()
-            with window.reducer.before_micro_batch(last):
+            with selected(guard.selection), window.reducer.before_micro_batch(last):
+                micro_batch.copies.before_micro_batch()
                 loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
-        except BaseException as error:
-            self._after_error(error, discard=graphs.replaying or not micro_batch.window_is_whole)
-            raise
         finally:
             ran_python, micro_batch.ran = micro_batch.ran, False
             counter = self._edits.python_state.settle() if ran_python else None
+        micro_batch.window_is_whole = True
         if counter is not None and self.stats.captures > captures:
             graphs.note_counter(counter)
+        if graphs.wrong_replay:
+            guard.drop(frozenset({FastPath.CAPTURE}), graphs.wrong_replay, quietly=True)  # so that the others do
         window.add(touched)
-        self._aftermath.settle()  # the device has work now, and has finished the last update
-        if not micro_batch.verified:
-            micro_batch.verify()
-        self._inspector.note_loss(loss := loss.clone())
-        return loss, map_tensors(Tensor.clone, metrics)
+        return loss, metrics
+
+    def _follow_the_guard(self) -> None:
+        """Stop using what has been dropped."""
+        if (dropped := self._guard.selection.dropped) != self._dropped:
+            self._dropped, self._has_surveyed = dropped, False
+            self._graphs.note_change(Change("the optimisations in use"))
+            if FastPath.CAPTURE in dropped:
+                self._graphs.give_up("its graphs were at fault")
 
     def _pause(self, callback: Callable[[], None]) -> None:
         self._graphs.pause(callback)
 
     def _follow_edits(self) -> None:
-        if change := self._edits.change():
+        if (change := self._edits.change()) and self._micro_batch.verified:
+            self._guard.schedule.note_change(change.subject)
+            self._fallback.history.forget()
+        if change or not self._has_surveyed:
             self._micro_batch.survey(self._edits.python_state, self._shielded_weights())
             self._has_surveyed = True
         if change is not None or not self._window.is_captured:  # only a captured step watches the hooks
@@ -196,15 +291,19 @@ class Step:
         return self._edits.other_weights()
 
     def _update(self) -> tuple[Tensor, Tensor]:
-        window, aftermath = self._window, self._aftermath
+        window, aftermath, guard = self._window, self._aftermath, self._guard
+        compiler = None if FastPath.COMPILE in self._dropped else self._compiler
         try:
             alarm, may_wait = self._micro_batch.copies.went_stale(), aftermath.may_wait(window.device)
-            outcome = window.update(self._graphs, self._compiler, alarm, may_wait)
+            # After a check, what the other processes dropped must be known before the next micro-batch.
+            may_wait &= guard.last is None or guard.last.update != guard.schedule.updates
+            outcome = window.update(self._graphs, compiler, alarm, may_wait)
         except BaseException as error:
             window.discard()
             self._after_error(error, discard=False)
             raise
         self._loop.precision.updates_made = True
+        guard.schedule.updates += 1
         rate = self._optimizers[0].param_groups[0].get("lr")
         self.learning_rate = float(rate) if isinstance(rate, Tensor) else rate  # a scheduler writes to a tensor
         window.reducer.after_update()
@@ -219,7 +318,8 @@ class Step:
         self._skips.record(result.overflowed, result.scale, self._window.loss_scale, self._diagnose)
 
     def _diagnose(self) -> str:
-        return self._inspector.find_non_finite(self._loop.precision.autocast_dtype)
+        with selected(Selection(self._dropped)):
+            return self._inspector.find_non_finite(self._loop.precision.autocast_dtype)
 
     def _after_error(self, error: BaseException, discard: bool) -> None:
         if discard:
@@ -233,7 +333,8 @@ class Step:
 
         Without this, its tensors take room beside that memory. It should return numbers and keep no GPU tensor, or the
         graphs have to be recorded again. If it runs out of memory, the graphs are freed and it is called once more.
-        If it communicates with other processes, pass `may_repeat=False`.
+        If it communicates with other processes, pass `may_repeat=False`. It then runs beside that memory, and the
+        graphs are freed first if the card is short of room.
         """
         return self._graphs.run_aside(function, may_repeat)
 
@@ -242,15 +343,20 @@ class Step:
         return explain.mode_line(*self._modes)
 
     def explain(self) -> str:
-        """Say in words what runs how and why, and name each host read, graph break and recompile.
+        """Say in words what runs how and why, what the last check found, and each host read, graph break and recompile.
 
         To find host reads it runs the last batch's forward pass once more, and undoes what that changed.
         """
-        stats, hazards = self.stats, self._inspector.find_hazards()
+        with selected(Selection(self._dropped)):
+            stats, hazards = self.stats, self._inspector.find_hazards()
+        mode, compiler = self._modes[0], self._compiler
+        if FastPath.COMPILE in self._guard.selection.dropped:
+            mode, compiler = mode._replace(why="it was at fault"), None
         lines = [
-            *explain.compile_lines(self._modes[0], self._compiler, stats.compiles),
+            *explain.compile_lines(mode, compiler, stats.compiles),
             *self._graphs.describe(self._modes[1].why),
             *explain.update_lines(self._window.stores, self._window.reducer),
+            *self._guard.describe(),
             *(f"Host read or other obstacle to capture at {hazard}" for hazard in hazards),
             f"Calls: {stats.replays} replayed, {stats.uncaptured} uncaptured.",
         ]

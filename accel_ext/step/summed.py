@@ -33,7 +33,9 @@ class SummedWindow(Window):
     def open(self, accumulation: int, all_stores: Iterable[Store], is_direct: bool) -> None:
         super().open(self.accumulation, all_stores, is_direct)
         self.adopt_gradients()  # the loop may have run a backward pass of its own
-        self.clears_gradients |= not self.calls and any(self.touched)
+        if not self.calls:
+            self.began_with_gradients = any(self.touched)
+            self.clears_gradients |= self.began_with_gradients
 
     @property
     def is_full(self) -> bool:
@@ -57,6 +59,7 @@ class SummedWindow(Window):
         verdict = updater.judge(*updater.reduce(self.total, self.touched), self.scale, None)
         flags = self.reducer.with_flags(verdict.status)[len(verdict.status) :].tolist()
         self.touched = self.reducer.touched_anywhere(self.stores, self.touched, flags)
+        self.reducer.count_votes(flags)
         if not any(buffer.dtype == torch.float16 for store in self.stores for buffer in store.gradients.buffers):
             self.scale.fill_(1)  # fp16 gradients stay scaled, or they would underflow
         for store in self.stores:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ from accelerate.state import GradientState
 from torch import Tensor
 
 from .. import _compat
+from .._swap import swapped
 from ..capture.runner import Runner
 from ..optim.gradients import FlatGradients
 from ..optim.products import Place
-from ..optim.scale import LossScale
+from ..optim.scale import FixedScale, LossScale
 from ..optim.store import Store
 from ..optim.updater import Updater
 from .compiler import Compiler
@@ -64,6 +65,7 @@ class Window:
     which is near 1 and safe in fp16, and the update divides by the sum of those shares."""
 
     keeps_gradients = False  # after the update, for the user to see
+    began_with_gradients = False  # that no micro-batch of the window gave
 
     def __init__(self, updater: Updater, loss_scale: LossScale, device: torch.device, is_captured: bool) -> None:
         self._updater, self.stores, self.reducer = updater, updater.stores, updater.reducer
@@ -191,8 +193,11 @@ class Window:
         is_unread = may_wait and all(map(self._needs_no_result, self.stores, self.touched))
         numbers = functools.cache(sent_to_the_host(status) if is_unread else status.tolist)  # the step's one read
 
+        reducer = self.reducer
+
         def read() -> Result:
             _, skipped, overflowed, scale, *flags = numbers()
+            reducer.count_votes(flags)
             return Result(not skipped, bool(overflowed), scale, alarm is not None and bool(flags[-1]))
 
         if is_unread:
@@ -214,8 +219,31 @@ class Window:
         self.calls, self.touched = 0, [0] * len(self.stores)
         self.keep_open()
 
+    def sketch(self) -> Tensor:
+        """`FlatGradients.sketch` of all the stores."""
+        return torch.cat(
+            [store.gradients.sketch() for store in self.stores if isinstance(store.gradients, FlatGradients)]
+        )
+
+    def gradient_versions(self) -> list[int]:
+        """Numbers that change when anything writes to a gradient through `p.grad`, or replaces it."""
+        gradients = (p.grad for store in self.stores for p in store.parameters)
+        return [0 if gradient is None else id(gradient) + _compat.version_of(gradient) for gradient in gradients]
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Inside this, a micro-batch is a window by itself, is scaled by `scale` as it stands, and sends nothing."""
+        own = {"size": 1, "total": torch.zeros_like(self.total), "scale": torch.ones_like(self.scale)}
+        own["loss_scale"] = FixedScale(self.device)
+        with swapped([*((self, name, value) for name, value in own.items()), (self.reducer, "may_start_early", False)]):
+            yield
+
     def discard(self) -> None:
         self.reducer.abandon()
+        self.restart()
+
+    def restart(self) -> None:
+        """Empty the window, and leave the all-reduces that have begun as they are."""
         self.total.zero_()
         for store in self.stores:
             store.gradients.zero()

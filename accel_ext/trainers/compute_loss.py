@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import _compat
 from ..step.context import Promises, promising
 from ..step.regions import has_repeated_blocks
 from ..step.types import StepOutput
@@ -63,6 +64,7 @@ class ComputeLoss:
         promises = Promises(
             reads_no_python_state=self.is_the_librarys and overrides.has_the_librarys_forward(trainer.model),
             compiles_itself=has_repeated_blocks(trainer.model),  # its blocks are compiled, and `compute_loss` is not
+            silence=lambda: [(trainer, "log", lambda *_, **__: None), *_compat.trl_metrics_set_aside(trainer)],
         )
         # A partial, so that the step can find and watch what `compute_loss` reads.
         function = functools.partial(_run, trainer.compute_loss, trainer.compute_loss_context_manager, wrapper)

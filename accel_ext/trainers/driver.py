@@ -85,7 +85,6 @@ class Driver:
             self._max_grad_norm,
             self._compile,
             capture,
-            None,
         )
         if state is not None:
             self.step.load_state_dict(state)

@@ -21,8 +21,26 @@ def _lacks_masters(trainer: Any) -> bool:
     return not foreign_engine(trainer.accelerator) and not all(map(compact.is_compact, half))
 
 
+def _is_replicated(trainer: Any) -> bool:
+    """With several GPUs and no launcher, the trainer wraps the model in `nn.DataParallel`, and never prepares it."""
+    is_quantised = any(getattr(trainer.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
+    return trainer.args.n_gpu > 1 and not is_quantised
+
+
+def without_masters(trainer: Any) -> list[Swap]:
+    """Swaps under which a half model that will not be prepared gets a stock optimizer, and so trains as with stock."""
+    accelerator = trainer.accelerator
+    stock = functools.partial(accelerate.Accelerator.prepare_optimizer, accelerator)
+    return [(accelerator, "prepare_optimizer", stock)] if _is_replicated(trainer) and _lacks_masters(trainer) else []
+
+
 def caution(trainer: Any) -> str | None:
-    """Before the model is prepared."""
+    """A warning about the model's dtypes, if one is due. Call it before the model is prepared."""
+    if without_masters(trainer):
+        return (
+            "The model trains in half precision with no fp32 masters, as with the stock trainer, because one process "
+            "uses several GPUs. Start one for each with `accelerate launch`, or set CUDA_VISIBLE_DEVICES=0."
+        )
     if trainer.accelerator.mixed_precision != "no" or not _lacks_masters(trainer):
         return None
     return (
@@ -33,7 +51,7 @@ def caution(trainer: Any) -> str | None:
 
 def give_masters_to_thawed(trainer: Any) -> None:
     """A weight that was frozen when training began is stored in half."""
-    if _lacks_masters(trainer) and not trainer.is_fsdp_enabled:
+    if _lacks_masters(trainer) and not (trainer.is_fsdp_enabled or _is_replicated(trainer)):
         trainer.accelerator.prepare_model(trainer.model_wrapped)
 
 

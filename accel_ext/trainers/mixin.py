@@ -79,7 +79,8 @@ class StepMixin(_Base):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if line := dtypes.caution(self):
             self._accel_ext_driver.tell(line)
-        model, loader = super()._prepare_for_training(*args, **kwargs)
+        with swapped(dtypes.without_masters(self)):
+            model, loader = super()._prepare_for_training(*args, **kwargs)
         self._accel_ext_driver.start()
         if self._leaves_batches_on_the_host() and isinstance(loader, DataLoaderShard):
             loader.device = None

@@ -49,7 +49,7 @@ def why_not_next_token(trainer: Any) -> str | None:
     if not is_causal_lm(trainer.model):
         return "the model's loss is not transformers' loss for causal language models"
     if not overrides.has_the_librarys_forward(trainer.model):
-        return "the model's class has a forward of its own"
+        return "the model has a forward of its own"
     model = inspect_model(trainer.model)
     if model.inner is None:
         return "the model has a learnt prompt, or no output embeddings"
@@ -71,18 +71,29 @@ def _has_packed_rows(positions: Tensor, mask: Tensor) -> bool:
 
 
 def _loss(with_entropy: bool, model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
-    with neftune.adding(inspect_model(model).inner.get_input_embeddings(), batch.get(neftune.NOISE)):
+    known = inspect_model(model)
+    embedding = known.inner.get_input_embeddings()
+    with neftune.own_noise_off(embedding):
+        batch = known.shortened(batch)  # the noise too
+    with neftune.adding(embedding, batch.get(neftune.NOISE)):
         result = next_token_loss(model, batch, batch.get(_DIVISOR), with_entropy)
     assert isinstance(result.weight, Tensor)
     counts = {"labels": result.weight, "divisor": batch.get(_DIVISOR, result.weight)}
     return WeightedLoss(result.loss, None, result.metrics | counts)
 
 
+def _unpadded(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    with neftune.own_noise_off(inspect_model(model).inner.get_input_embeddings()):
+        result: Any = unpad(model, batch)
+    result.pop("example_ends", None)  # the number of examples would multiply the shapes
+    return result
+
+
 class NextTokenLoss:
     """Stands in for the `compute_loss` of `Trainer` or `SFTTrainer`, and logs what that would log."""
 
     is_the_librarys = True
-    moves_batches = True  # it unpads them on the host first
+    moves_batches = True  # the step unpads them on the host first
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._model = trainer, inspect_model(trainer.model)
@@ -93,7 +104,7 @@ class NextTokenLoss:
         self._tokens: list[Tensor] = []
         # A `training_step` of the user's may write to the weights between two micro-batches.
         untouched = (lambda modules: []) if overrides.wraps_training_step(trainer) else families.untouched_layers
-        promises = promises_of(causal_lm_loss)._replace(untouched_layers=untouched, prepare_batch=lambda _, x: x)
+        promises = promises_of(causal_lm_loss)._replace(untouched_layers=untouched, prepare_batch=_unpadded)
         self.function = promising(promises)(functools.partial(_loss, self._is_trls))
 
     def why_not_for(self, inputs: Any, count: Count) -> str | None:
@@ -147,12 +158,7 @@ class NextTokenLoss:
 
     def batch(self, inputs: Mapping[str, Any], count: Count) -> Mapping[str, Any]:
         batch = {name: value for name, value in inputs.items() if name not in _OFFSETS}
-        batch |= neftune.draw_noise(self._embedding, inputs["input_ids"])
-        with neftune.own_noise_off(self._embedding):
-            result: Any = unpad(self._trainer.model, batch)
-        result.pop("example_ends", None)  # the number of examples would multiply the shapes
-        result.update(self._divisor(count))
-        return result
+        return batch | neftune.draw_noise(self._embedding, inputs["input_ids"]) | self._divisor(count)
 
     def factor(self, count: Count) -> float:
         return self._processes(count) * accumulation_factor(self._trainer, count)

@@ -1,5 +1,6 @@
 """Finding out which methods of a trainer and its model are still those of the library."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -56,8 +57,10 @@ def base_model(model: Any) -> Any:
 
 def has_the_librarys_forward(model: Any) -> bool:
     """Any other `forward` may add terms that a probe would miss, such as ones that apply only in training."""
-    owner = next(owner for owner in type(base_model(model)).__mro__ if "forward" in vars(owner))
-    return owner.__module__.startswith("transformers.")
+    inner = base_model(model)
+    owner = next(owner for owner in type(inner).__mro__ if "forward" in vars(owner))
+    # Liger, for one, sets a function of its own on the instance or on the library's class.
+    return all(name.startswith("transformers.") for name in (owner.__module__, _home(inspect.unwrap(inner.forward))))
 
 
 def has_gradient_callbacks(trainer: Any) -> bool:

@@ -1,17 +1,10 @@
 """Where the time of our step goes: kernels by time, and the gaps in which the device waits."""
 
-import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.state import AcceleratorState
-
-from ..contenders import CONTENDERS
-from ..workloads import Workload
-
-_UPDATES = 5
-_SETTLING = 3  # after the warm-up, so that no check or recording is profiled
 
 
 class Span(NamedTuple):
@@ -42,17 +35,11 @@ def summarise(spans: list[Span], updates: int) -> dict[str, Any]:
     }
 
 
-def profile(work: Workload, contender: str) -> dict[str, Any]:
-    work = dataclasses.replace(work, updates=_SETTLING + _UPDATES)
-    profiler, ticks = torch.profiler.profile(), iter(range(1, work.warm_up + work.updates + 1))
-
-    def tick(*_: Any) -> None:
-        if next(ticks) == work.warm_up + _SETTLING:
-            profiler.start()
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    CONTENDERS[contender](work, work.model(), tick)
-    profiler.stop()
+def profile(train: Callable[[], None], updates: int, device: str) -> dict[str, Any]:
+    """`train` makes this many updates."""
+    with torch.profiler.profile() as profiler:
+        train()
+        torch.get_device_module(device).synchronize()
     events: Any = profiler.events()
-    kernels = (e for e in events if e.device_type.name == work.device.upper() and e.cpu_parent is None)
-    return summarise([Span(e.time_range.start, e.time_range.end, e.name) for e in kernels], _UPDATES)
+    kernels = (e for e in events if e.device_type.name == device.upper() and e.cpu_parent is None)
+    return summarise([Span(e.time_range.start, e.time_range.end, e.name) for e in kernels], updates)

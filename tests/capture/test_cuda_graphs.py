@@ -111,3 +111,25 @@ def test_garbage_that_holds_a_graph_is_not_collected_during_a_capture():
         return len([[] for _ in range(200_000)]) * x
 
     assert CudaGraphs(x.device).record(allocates_objects)[1].tolist() == [200_000] * 4
+
+
+def test_a_failed_capture_gives_back_its_memory():
+    before = reserved()
+    for _ in range(3):
+        with pytest.raises(RecordingFailed):
+            CudaGraphs(torch.device("cuda")).record(lambda: torch.ones(1 << 26, device="cuda").sum().item())
+    assert reserved() - before < 1 << 27
+
+
+def test_an_evaluation_of_many_shapes_does_not_stay_in_the_graphs_memory():
+    model, step = make_step(CAPTURE)
+    losses(step, token_batches(4, 4, 64, "cuda"))
+    before = reserved()
+
+    @torch.no_grad()
+    def evaluation():
+        for tokens in range(128, 512, 16):
+            model(**token_batches(1, 32, tokens, "cuda")[0])
+
+    step.run_aside(evaluation, may_repeat=False)
+    assert reserved() - before < 1 << 27 and "Warmed up again" not in step.explain()

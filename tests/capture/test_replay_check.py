@@ -22,6 +22,7 @@ from tests.support import (
     MODES,
     accelerator_on,
     assert_same,
+    mlp,
     mse,
     regression_batches,
     tiny_lm,
@@ -177,10 +178,10 @@ def test_a_check_whose_gradient_overflowed_is_made_again(monkeypatch):
 
 
 def test_the_state_that_a_compiled_step_writes_to_is_found():
-    step, _ = train(MODES["both"], regression_batches(3))
+    step, _ = train(MODES["both"] | {"check": False}, regression_batches(3))
     written = {storage.data_ptr() for storage in step._graphs._writes.storages.values()}
     assert {step._micro_batch.model.seen.data_ptr(), step._micro_batch.model.gradient_sum.data_ptr()} <= written
-    assert step.stats.compiles == train(MODES["compile"], regression_batches(3))[0].stats.compiles
+    assert step.stats.compiles == train(MODES["compile"] | {"check": False}, regression_batches(3))[0].stats.compiles
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])
@@ -265,3 +266,42 @@ def test_the_collector_is_paused_and_put_back_as_it_was():
         assert not gc.isenabled()
         raise KeyError
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("order", ["tape", "cuda"])
+def test_large_gradients_are_never_copied_to_check_a_graph(order, request, monkeypatch):
+    """The second shape only ever comes in the middle of a window."""
+    _, eager = train(EAGER, two_shapes(20), 2)
+    if order == "cuda":
+        request.getfixturevalue("cudas_order")
+    monkeypatch.setattr(graphs, "_SMALL_GRADIENTS", 0)
+    snapshot, held = graphs.Graphs._snapshot, []
+    monkeypatch.setattr(
+        graphs.Graphs, "_snapshot", lambda self, state: held.append(state.gradients[0].any()) or snapshot(self, state)
+    )
+    step, captured = train(CAPTURE, two_shapes(20), 2)
+    assert_same(captured, eager)
+    assert held and not any(held) and (step.stats.replays, step.stats.uncaptured) == (14, 6)
+
+
+@pytest.mark.usefixtures("cudas_order")
+def test_running_out_of_memory_in_mid_window_with_no_snapshot_does_the_window_again(monkeypatch):
+    def weights(mode):
+        accelerator, model = accelerator_on(gradient_accumulation_steps=3), mlp(dropout=0.2)
+        step = accelerator.make_step(mse, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1)), **mode)
+        [step(batch) for batch in (*regression_batches(7), *regression_batches(2, rows=4))]
+        return model, step.explain()
+
+    def short_once(self, batch):
+        result = micro_batch(self, batch)
+        if len(batch["x"]) == 4 and not calls:
+            calls.append(None)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    (eager, _), micro_batch, calls = weights(EAGER), MicroBatch.__call__, []
+    monkeypatch.setattr(graphs, "_SMALL_GRADIENTS", 0)
+    monkeypatch.setattr(MicroBatch, "__call__", short_once)
+    captured, explained = weights(CAPTURE)
+    assert_same(captured, eager)
+    assert "had run out" in explained

@@ -113,7 +113,7 @@ def test_packed_step_equals_a_plain_loop(family, overrides, mode, checkpointing,
 
 def test_sliding_window_without_packing(device, block_masks):
     train_beside_a_plain_loop("mistral", {"sliding_window": 50}, token_batches(2, 2, 2 * BLOCK, device), device)
-    assert len(block_masks) == 3  # the trial's, and one for each batch
+    assert len(block_masks) == 5  # the trial's, the check's two, and one for each batch
 
 
 def test_dropout_and_other_shapes_keep_the_dense_mask(device, block_masks):
@@ -121,7 +121,7 @@ def test_dropout_and_other_shapes_keep_the_dense_mask(device, block_masks):
     assert not block_masks
     batches = [packed_batches(1, device, tokens)[0] for tokens in (2 * BLOCK, 3 * BLOCK, 200, 2 * BLOCK)]
     train_beside_a_plain_loop("llama", {}, batches, device)
-    assert [mask.shape[-1] for mask in block_masks] == [2 * BLOCK] * 3
+    assert [mask.shape[-1] for mask in block_masks] == [2 * BLOCK] * 5
 
 
 def test_the_kernel_gets_fixed_sizes_after_other_shapes():

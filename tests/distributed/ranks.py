@@ -21,10 +21,12 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.optim import flat
+from tests.check import faults
 from tests.quantised import quantised_lm, trainable, with_lora
 from tests.support import (
     CAPTURE,
     DTYPES,
+    EAGER,
     MODES,
     accelerator_on,
     assert_ranks_agree,
@@ -112,10 +114,41 @@ def an_error_after_a_bucket_was_sent_is_final():
     accelerator, model = accelerator_on(DEVICE), tiny_lm()
     with mock.patch.object(flat, "_BUCKET_LIMITS", (9_400, 9_400)):
         step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), capture=False)
+        step(token_batches(1, device=DEVICE)[0])  # the first micro-batch sends nothing early
         model.get_input_embeddings().weight.register_hook(lambda gradient: 1 / 0)
         for error in (ZeroDivisionError, RuntimeError):
             with pytest.raises(error, match=r"division|resume from a checkpoint"):
                 step(token_batches(1, device=DEVICE)[0])
+
+
+def one_ranks_fault_is_dropped_by_all(fault):
+    """Only rank 1 has the fault: from the start, or in the backward pass of update 2, after buckets were sent."""
+    (mine, whole), reference, model = uneven_batches(4), tiny_lm(), tiny_lm()
+    accelerator = accelerator_on(DEVICE, gradient_accumulation_steps=2)
+    plain_loop(own_loss, reference.to(accelerator.device), sgd(reference), whole)
+    for batch in mine:  # so that it is unpadded
+        batch["attention_mask"] = torch.ones_like(batch["labels"])
+    with mock.patch.object(flat, "_BUCKET_LIMITS", (9_400, 9_400)), pytest.MonkeyPatch.context() as patch:
+        step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), **EAGER)
+        for index, batch in enumerate(mine):
+            if dist.get_rank() == 1 and index == (0 if fault == "wrong_scale_in_the_head" else 3):
+                step.evaluate(batch)  # the model is probed before the fault comes
+                getattr(faults, fault)(patch)
+            step(batch)
+    assert step.last_check.dropped == ("the chunked head" if "head" in fault else "unpadding",)
+    assert_same(accelerator.get_state_dict(model), reference, 1e-5)
+    assert_ranks_agree(accelerator.get_state_dict(model))
+
+
+def a_loss_that_communicates_is_unchecked():
+    def loss_fn(model, batch):
+        dist.all_reduce(torch.ones(1, device=accelerator.device))
+        return causal_lm_loss(model, batch)
+
+    accelerator, model = accelerator_on(DEVICE), tiny_lm()
+    step = accelerator.make_step(loss_fn, *accelerator.prepare(model, sgd(model)), **EAGER)
+    step(token_batches(1, device=DEVICE)[0])
+    assert "the run is unchecked, because the loss communicates" in str(step.last_check)
 
 
 def qlora_equals_one_process_and_resumes(folder):
@@ -342,6 +375,9 @@ def checks(suite, folder):
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
     if suite == "ddp":
+        for fault in ("wrong_scale_in_the_head", "backward_kernel_that_raises"):
+            named[fault] = partial(one_ranks_fault_is_dropped_by_all, fault)
+        named["a loss that communicates"] = a_loss_that_communicates_is_unchecked
         named["qlora"] = partial(qlora_equals_one_process_and_resumes, folder / "qlora")
     if suite == "fsdp2":
         named["refuses a quantised model"] = fsdp2_refuses_a_quantised_model

@@ -163,7 +163,8 @@ def test_replays_go_on_after_an_evaluation(load, layers):
 
 @pytest.mark.parametrize(("kernel", "oracle"), [(Doubling, with_doubled_norms), (Uncompilable, tiny_lm)])
 def test_a_compiled_step_takes_only_kernels_that_compile(load, kernel, oracle):
-    step, batch = step_of(load(RMSNorm=kernel), MODES["compile"]), token_batches(1)[0]
+    """The stand-ins give another result than the layer, which the check would not let pass."""
+    step, batch = step_of(load(RMSNorm=kernel), MODES["compile"] | {"check": False}), token_batches(1)[0]
     assert step(batch).loss.item() == pytest.approx(own_loss(oracle(), batch).item(), abs=1e-5)
     assert step.stats.compiles and not step._compiler.graph_breaks and step._compiler.failure is None
 

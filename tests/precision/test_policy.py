@@ -380,3 +380,15 @@ def test_moving_average_that_was_loaded_in_half_gets_a_warning():
         for batch in regression_batches(2):
             stock_loop(accelerator, mse, model, optimizer, [batch])
             average("through data", ema, model)
+
+
+def test_a_card_without_bf16_is_left_no_bf16_tensor(monkeypatch):
+    def prepared():
+        model = peft.get_peft_model(tiny_lm().bfloat16(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        return accelerator_on("cpu", "fp16").prepare(model)
+
+    elsewhere, (batch,) = prepared(), token_batches(1)
+    monkeypatch.setattr("accel_ext.precision.casting.has_bf16", lambda device: False)
+    on_a_t4 = prepared()
+    assert dtypes(elsewhere) - dtypes(on_a_t4) == {torch.bfloat16}
+    assert_same(own_loss(on_a_t4, batch), own_loss(elsewhere, batch), 1e-3)

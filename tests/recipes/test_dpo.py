@@ -247,7 +247,8 @@ def test_a_resumed_run_uses_the_starting_models_values_even_without_the_cache(dp
     resumed = resume("resumed")
     assert reference_lines(resumed)[0] == "11 training pairs scored"
     assert_same_run(unbroken, resumed)
-    assert resumed.results | {"step_stats": None} == unbroken.results | {"step_stats": None}
+    own = {"step_stats": None, "check": None}
+    assert resumed.results | own == unbroken.results | own
 
     refused = resume("other", fails=True, beta=0.2)
     assert "--beta was 0.1, is 0.2" in refused.error and "reference" not in refused.out

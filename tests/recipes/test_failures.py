@@ -1,5 +1,7 @@
 import pytest
 import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError
 from transformers import BertConfig
 
 from accel_ext import finetune as parts
@@ -81,3 +83,11 @@ def test_out_of_memory_is_followed_by_the_flags_that_fit(recipe, monkeypatch):
     assert "out of memory" in error and (
         "--gradient_checkpointing" in error or "--per_device_train_batch_size" in error
     )
+
+
+def test_a_gated_model_says_to_log_in(recipe, monkeypatch):
+    def gated(*_, **__):
+        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
+    assert "accept its terms on its Hub page, and log in" in recipe(fails=True).error

@@ -137,7 +137,7 @@ def test_a_compiled_step_on_the_tape_runs_no_python_and_refuses_a_host_read_in_b
     model.lm_head.weight.register_hook(lambda gradient: calls.append(None))
     for batch in token_batches(6):
         step(batch)
-    assert len(calls) == 3
+    assert len(calls) == 4  # two to warm up, the recording, and the run that its next replay is compared with
     model.lm_head.weight.register_hook(lambda gradient: gradient / gradient.max().item())
     with pytest.raises(CaptureError, match=r"test_modes.py:\d+: a value is read"):
         for batch in token_batches(3):

@@ -43,7 +43,7 @@ def test_a_wrapped_loss_is_compiled_and_truly_replayed():
     plain_loop(
         lambda m, b: 2 * own_loss(m, b), reference, torch.optim.SGD(reference.parameters(), 0.1), batches, clip=1
     )
-    assert (len(calls), step.stats.replays) == (3, 4)
+    assert (len(calls), step.stats.replays) == (4, 4)
     assert_same(model, reference, 1e-5)
 
 

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import sys
 
@@ -74,7 +75,7 @@ def ignoring_the_count():
         return type(model).forward(model, input_ids, attention_mask, labels=labels, use_cache=False)
 
     model = llama()
-    model.forward = forward
+    model.forward = functools.wraps(model.forward)(forward)
     return model
 
 

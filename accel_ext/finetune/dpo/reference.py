@@ -66,6 +66,11 @@ def score_pairs(job: DPOJob, step: Step, evaluator: Evaluator) -> None:
     def first_epoch() -> Iterator[Any]:
         return data.epoch(options.seed, 0)
 
+    # A fault in a fast path must be found before it is in the scores.
+    batch = train.share_of(list(itertools.islice(first_epoch(), train.batch_size * train.processes)))
+    step.check(
+        batch | {"reference_logprobs": batch["reference_logprobs"].nan_to_num(), "chosen_tokens": torch.ones(())}
+    )
     training = _Pass(job, step, train, first_epoch, job.pairs_trained_on, _as_trained)
     told = [training.run("training", [*facts, options.seed])]
     with evaluator.evaluating():

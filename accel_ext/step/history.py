@@ -1,0 +1,64 @@
+"""The micro-batches of the open window, kept so that the window can be done again on another path."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import _compat
+from ..capture.inputs import map_tensors
+from ..capture.undo import random_state
+from .types import Batch
+from .window import Window
+
+_MOST_BYTES = 64 << 20  # of earlier batches, which a plain loop would have freed
+
+
+class Call(NamedTuple):
+    """One micro-batch as it was given, and the random state that it began with."""
+
+    batch: Batch
+    random: list[Tensor]
+    tensors: list[Tensor]
+    versions: list[int]
+
+    @property
+    def is_unchanged(self) -> bool:
+        return _versions(self.tensors) == self.versions
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else _compat.version_of(tensor) for tensor in tensors]
+
+
+class History:
+    """It forgets the earlier calls if running them again would not give the gradients that the window has."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self._earlier: list[Call] = []
+        self._bytes = 0
+        self._gradient_versions: list[int] = []
+
+    def begin(self, batch: Batch) -> Call:
+        """Before a micro-batch. The copy is shallow: a loss may take keys out of its batch."""
+        if not self._window.calls or self._gradient_versions != self._window.gradient_versions():
+            self.forget()
+        tensors: list[Tensor] = []
+        copy = map_tensors(lambda tensor: tensors.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+        return Call(copy, random_state(self._window.device), tensors, _versions(tensors))
+
+    def keep(self, call: Call) -> None:
+        """After a micro-batch that leaves the window open."""
+        self._earlier.append(call)
+        self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in call.tensors)
+        self._gradient_versions = self._window.gradient_versions()
+        if self._bytes > _MOST_BYTES:
+            self.forget()
+
+    def forget(self) -> None:
+        self._earlier, self._bytes = [], 0
+
+    def earlier(self, count: int) -> list[Call] | None:
+        """The window's first `count` calls, if they are all here and unchanged."""
+        is_whole = len(self._earlier) == count and all(call.is_unchanged for call in self._earlier)
+        return list(self._earlier) if is_whole and not self._window.began_with_gradients else None
