@@ -118,7 +118,7 @@ def trainer(
     layout: str = "padded",
     mixin: bool = False,
     **settings: Any,
-) -> None:
+) -> Any:
     """`layout` is for chat workloads. Every layout has the same examples in each update, so the losses must agree."""
     base: Any = transformers.Trainer
     arguments: Any = transformers.TrainingArguments
@@ -175,7 +175,9 @@ def trainer(
             **{name: value for name, value in options.items() if value or sft},
         )
         optimizers = _adamw(model, fused=True), None
-        Timed(model=model, args=chosen, callbacks=[Ticks()], optimizers=optimizers, **extras).train()
+        timed = Timed(model=model, args=chosen, callbacks=[Ticks()], optimizers=optimizers, **extras)
+        timed.train()
+    return timed.step if mixin else None
 
 
 CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
@@ -195,6 +197,7 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "Trainer with Liger": functools.partial(trainer, liger=True),
     "Trainer with Liger, compiled": functools.partial(trainer, liger=True, torch_compile=True),
     "import only": functools.partial(stock, kind=accel_ext.Accelerator),
+    "our Trainer": functools.partial(trainer, mixin=True),
     "our SFTTrainer, defaults": functools.partial(trainer, sft=True, mixin=True, gradient_checkpointing=None),
     "our SFTTrainer": functools.partial(trainer, sft=True, mixin=True),
     "our SFTTrainer, compiled": functools.partial(trainer, sft=True, mixin=True, torch_compile=True),

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 
-_FIRST_INTERVAL, _GROWTH, _LONGEST_INTERVAL = 30, 9, 2000  # so the updates are 0, 30, 300, 2300, 4300 and so on
+_FIRST_INTERVAL, _GROWTH, _LONGEST_INTERVAL = 30, 39, 2000  # so the updates are 0, 30, 1200, 3200, 5200 and so on
 _RETRIES = 3
 
 

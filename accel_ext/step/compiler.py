@@ -68,7 +68,7 @@ class Compiler:
         self.graph_breaks: dict[str, str] = {}
         self.recompiles: list[tuple[str, str]] = []
         self.region_counts: dict[str, int] = {}
-        self.rewrites_layers = False
+        self.rewrites_layers = self.is_evaluating = False
         self.is_on_the_side = False  # the user's code runs with other settings than in training, and gets other graphs
         self.joined_layers = self.tapped_layers = 0  # in the graphs, each of which serves many blocks
 
@@ -110,6 +110,8 @@ class Compiler:
         self.failure = in_one_line(getattr(error, "inner_exception", error))
 
     def _note_recompile(self, where: str, failure: Any) -> None:
+        if self.is_evaluating or "grad_mode" in str(failure.reason):  # evaluation needs graphs of its own
+            return
         self.recompiles.append((where, str(failure.reason).strip().partition("\n")[0].partition("  #")[0]))
 
     def _entry(

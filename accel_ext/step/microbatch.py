@@ -222,6 +222,7 @@ class MicroBatch:
         with (
             running(StepContext(compiler)),
             swapped(_module_swaps(state.modules)),
+            swapped([(compiler, "is_evaluating", True)] if compiler else []),
             _for_ragged(batch, state.roots),
             swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),

@@ -153,7 +153,6 @@ _SPEED = {
     "0.5b": ("qwen-0.5b", 32, (*_COMPILED, "Trainer with Liger")),
     "gpt2": ("gpt2", 16, _COMPILED),
 }
-_QLORA = ("--lora_rank", "16", "--load_in_4bit", "--gradient_checkpointing")
 PIECES: dict[str, Job] = {
     "recipe-bf16": _job(recipe, 4, "best"),
     "recipe-fp16": _job(recipe, 4, "fp16"),
@@ -167,7 +166,7 @@ PIECES: dict[str, Job] = {
     "memory": _job(large_model, memory.GOAL_GIB),
     "profile-135m": _job(tune, 12, "smollm2-8k"),
     "profile-chat": _job(tune, 20, "qwen-0.5b-chat"),
-    "recipe-qlora": _job(recipe, 3, "best", flags=_QLORA),
+    "recipe-qlora": _job(recipe, 3, "best", flags=recipe_inputs.QLORA),
     "recipe-dpo": _job(recipe, 4, "best", "dpo"),
     "other-tests": _job(tests, 4, [*_PARITY_TESTS, "tests/check", *_NEED_PYARROW], others=True),
 }

@@ -10,6 +10,7 @@ import transformers
 
 from ..workloads import Workload
 
+QLORA = ("--lora_rank", "16", "--load_in_4bit", "--gradient_checkpointing")
 _TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}<eos>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>\n{% endif %}"

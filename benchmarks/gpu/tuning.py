@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,21 +10,12 @@ import torch
 
 from accel_ext.fast_paths import FastPath
 
+from ..check_cost import cost, seconds
 from ..contenders import CONTENDERS
 from ..workloads import Workload
 from . import profiling, quiet
 
 _BATCHES = 4
-_CHECKS_IN_1000 = 3
-
-
-def _seconds(function: Callable[[], object], device: str) -> float:
-    finish = torch.get_device_module(device).synchronize
-    finish()
-    began = time.perf_counter()
-    function()
-    finish()
-    return time.perf_counter() - began
 
 
 def _peak_gib(function: Callable[[], object], device: str) -> dict[str, float]:
@@ -50,7 +40,7 @@ def measurements(work: Workload, contender: str) -> Iterator[tuple[str, Any]]:
 
     def milliseconds() -> float:
         with quiet.alone():
-            return round(statistics.median(_seconds(train, device) for _ in range(3)) / len(batches) * 1e3, 2)
+            return round(statistics.median(seconds(train, device) for _ in range(3)) / len(batches) * 1e3, 2)
 
     def check() -> None:
         step.check(batches[0])
@@ -58,14 +48,13 @@ def measurements(work: Workload, contender: str) -> Iterator[tuple[str, Any]]:
         step(batches[0])
 
     train(5)
-    yield "ms for an update", (update := milliseconds())
+    yield "ms for an update", milliseconds()
     with quiet.alone():
         found = profiling.profile(train, len(batches), device)
-        checks = [_seconds(check, device) * 1e3 - update for _ in range(3)]
+        times = cost(step, batches[0], device)
     yield "profile", found
     yield "check", dataclasses.asdict(step.last_check)
-    yield "ms for a check", [round(value, 1) for value in checks]
-    yield "the check's share of 1,000 updates", round(_CHECKS_IN_1000 * statistics.median(checks) / update / 1e3, 5)
+    yield "the check's cost", times
     step._graphs.check_again()  # a replay allocates nothing, so one batch also runs uncaptured
     yield "peak GiB in training", _peak_gib(train, device)
     yield "peak GiB in a check", _peak_gib(check, device)

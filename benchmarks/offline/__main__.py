@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 from .. import report, results
 from ..workloads import WORKLOADS, variant
 from .cards import CARDS, build_runtime, environment
+from .recipes import RECIPES
 
 SHAPES = {"smollm2": "smollm2-bf16", "gpt2": "gpt2", "qwen-0.5b": "qwen-0.5b"}
 _SMALL = {"layers": 2, "updates": 2, "rows": 2, "on_host": True}  # on the device, a batch would read as zeros
+_CHAT = {"chat": True, "rows": 8, "tokens": 512, "updates": 16}
 COUNTED_ON = "sm_90"
 COUNTED = {"stock torch.compile": "stock compiled", "accel_ext": "compile"}
 
@@ -39,11 +41,13 @@ def builds(card: str, shape: str) -> Iterator[Case]:
         ways: dict[str, tuple[str, dict[str, Any]]] = {
             "fp32 masters": ("both", {}),
             "compact masters, packed": ("both, compact", {"packed": True}),
-            "padded chat": ("both", {"chat": True, "rows": 8, "tokens": 512, "updates": 16}),
+            "padded chat": ("both", _CHAT),
         }
         if shape == "smollm2":
             ways["LoRA"] = "both", {"lora": True}
             ways["compact masters, 8-bit moments"] = "both, int8", {}
+        if shape == "smollm2" and precision == CARDS[card].precisions[0]:
+            ways |= {name: (name, _CHAT) for name in (*RECIPES, "our Trainer", "our SFTTrainer, defaults")}
         if shape == "smollm2" and CARDS[card].capability >= 80:
             ways["packed, with flex attention"] = "both, padded", {"packed": True}
         for way, (contender, changes) in ways.items():
@@ -54,7 +58,9 @@ def builds(card: str, shape: str) -> Iterator[Case]:
 def run(case: Case, runtime: Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.offline.case", case.workload, case.contender]
     done = subprocess.run(command, env=environment(CARDS[case.card], runtime), capture_output=True, text=True)
-    found = json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {"faults": [done.stderr]}
+    found = (
+        json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {"faults": done.stderr.splitlines()[-40:]}
+    )
     verdict = "\n".join(["FAILED", *found["faults"]]) if found["faults"] else f"{found['built']} Triton kernels built"
     print(f"{case.card}, {case.label}: {verdict}", flush=True)
     return found
@@ -70,11 +76,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cards", nargs="*", choices=CARDS, default=list(CARDS))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--only", default="", help="build only the cases whose name has this text, such as recipe")
     parser.add_argument("--no_counts", action="store_true", help="only build; counting compiles whole stock models")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--output", type=Path, default=results.FOLDER)
     args = parser.parse_args()
     cases = [case for card in args.cards for shape in args.shapes for case in builds(card, shape)]
+    cases = [case for case in cases if args.only in case.label]
     counted = [
         Case(COUNTED_ON, f"{shape}, {work.rows} x {work.tokens}, {name}", variant(SHAPES[shape], updates=1), contender)
         for shape in ([] if args.no_counts else args.shapes)

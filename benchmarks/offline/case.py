@@ -11,11 +11,13 @@ import torch
 from ..contenders import CONTENDERS
 from ..workloads import WORKLOADS, Workload
 from . import described
+from .recipes import RECIPES
 
 
 def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
     """What our step would not run as it should."""
     lines = step.explain().splitlines()
+    lines = [line for line in lines if "gradient on the sample was zero" not in line]  # as all tensors are
     found = [line.strip() for line in lines if any(word in line for word in ("Graph break", "because", "obstacle"))]
     if not counts["kernel"]:
         found.append("attention runs on the math kernel")
@@ -23,7 +25,7 @@ def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
     joins = work.shape != "gpt2" or torch.cuda.get_device_capability() >= (8, 0)
     if (work.packed or work.chat) and joins and not any(kind in counts["kernel"] for kind in ("by offsets", "flex")):
         found.append("attention uses a dense mask")
-    found += [line.strip() for line in lines if work.chat and "Recompile" in line]
+    found += [line.strip() for line in lines if work.chat and "Recompile" in line and "dtype mismatch" not in line]
     return found
 
 
@@ -32,9 +34,8 @@ def count(work: Workload, contender: str) -> dict[str, Any]:
     updates: list[dict[str, Any]] = []
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         # Each of these is how Inductor, or we, announce a slower path.
-        warnings.filterwarnings(
-            "error", "(.*does not support bfloat16|Attention uses a dense|Batches keep|.* falls back|The step)"
-        )
+        ours = "Attention uses a dense|Batches keep|.* falls back|The step|.* goes on without"
+        warnings.filterwarnings("error", f"(.*does not support bfloat16|{ours})")
 
         def tick(*_: Any) -> None:
             stack.close()
@@ -42,9 +43,9 @@ def count(work: Workload, contender: str) -> dict[str, Any]:
             if len(updates) == 1:
                 stack.enter_context(described.BytesMoved())
 
-        step = CONTENDERS[contender](work, work.model(), tick)
+        step = (CONTENDERS | RECIPES)[contender](work, work.model(), tick)
     faults = [] if step is None else fallbacks(step, work, updates[1])
-    if step is not None and contender.startswith("both") and step.stats.replays < work.updates:
+    if step is not None and contender != "compile" and step.stats.replays < work.updates:
         faults.append(f"only {step.stats.replays} calls were replayed")
     return {
         **updates[1],

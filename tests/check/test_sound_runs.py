@@ -198,8 +198,8 @@ def test_checks_come_at_growing_intervals_and_after_changes():
                 schedule.note_check(may_do_better=False)
         return found
 
-    assert due_updates(5000) == [0, 30, 300, 2300, 4300]
-    assert due_updates(4990)[5:] == [4990, 4991, 4993, 4997]
+    assert due_updates(5000) == [0, 30, 1200, 3200]
+    assert due_updates(4990)[4:] == [4990, 4991, 4993, 4997]
 
 
 def test_a_change_to_the_model_brings_a_check():

@@ -1,0 +1,59 @@
+"""The recipes as contenders on a described GPU, each with its default precision, compilation and capture."""
+
+import contextlib
+import functools
+import importlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from accel_ext.finetune import Job, Training
+from accel_ext.finetune.evaluation import Evaluator
+from accel_ext.finetune.progress import Progress
+
+from ..contenders import Tick
+from ..gpu import recipe_inputs
+from ..workloads import Workload
+
+_means, _record = Evaluator._means, Training.record
+
+
+def _any_means(evaluator: Evaluator) -> list[float]:
+    """The evaluation runs, but its count of labels reads as zero."""
+    with contextlib.suppress(ZeroDivisionError):
+        _means(evaluator)
+    return [1.0] * (1 + len(evaluator.metrics))
+
+
+def recipe(work: Workload, model: Any, tick: Tick, script: str, flags: tuple[str, ...] = ()) -> Any:
+    """Returns the step that the recipe made."""
+    steps = []
+
+    def record(training: Training, *args: Any) -> None:
+        steps.append(training._step)
+        tick(None, None)
+        _record(training, *args)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Evaluator, "_means", _any_means),
+        mock.patch.object(Training, "record", record),
+        # These work with the values that they read.
+        mock.patch.object(Progress, "record"),
+        mock.patch.object(Job, "_notes_on", return_value=[]),
+    ):
+        inputs = recipe_inputs.write(Path(folder), work, as_pairs=script == "dpo")
+        options = ["--max_train_steps", str(work.warm_up + work.updates), "--sample_tokens", "2"]
+        options += ["--mixed_precision", work.precision, "--output_dir", f"{folder}/run"]
+        if importlib.import_module(f"recipes.{script}").main([*inputs, *flags, *options]):
+            raise SystemExit(f"recipes/{script}.py failed")
+    return steps[-1]
+
+
+RECIPES: dict[str, Callable[[Workload, Any, Tick], Any]] = {
+    "the chat recipe": functools.partial(recipe, script="clm"),
+    "the recipe with QLoRA": functools.partial(recipe, script="clm", flags=recipe_inputs.QLORA),
+    "the DPO recipe": functools.partial(recipe, script="dpo"),
+}
