@@ -30,8 +30,10 @@ class Selection:
 
     dropped: frozenset[FastPath] = frozenset()
     used: set[FastPath] = field(default_factory=set)
-    # In a check, which hides most labels: those that the batch came with. They keep its layout as it is in training.
+    # A check uses few labels. If it hid the others before `unpad`, these are all of them, which decide the layout.
     all_labels: Tensor | None = None
+    # If it did not, our losses hide them, and the user's code sees its batch as it came.
+    hides_labels: bool = False
     # For the plain model in a check: whether to leave out the tokens that no label needs, and the most logits to hold.
     cuts: bool = False
     most_logits: int | None = None

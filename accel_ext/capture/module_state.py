@@ -14,6 +14,7 @@ from ..precision.quantised import is_packed
 
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_SETTINGS = ("p", "dropout", "momentum", "track_running_stats")
+_LIBRARIES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "diffusers.")
 _forward_of = attrgetter("forward")
 _requires_grad = attrgetter("requires_grad")
 
@@ -30,6 +31,10 @@ def _settings(module: nn.Module) -> Iterator[tuple[dict[Any, Any], Any]]:
             yield attributes, name
         elif is_own and type(value) is dict:  # peft's scale per adapter
             yield from ((value, key) for key, item in value.items() if isinstance(item, SCALARS))
+
+
+def _state_tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), _compat.member_tables(module)[1]]
 
 
 class ModuleState:
@@ -55,7 +60,13 @@ class ModuleState:
         self._merged = self._current_merges()
         self._hook_tables = self._find_hooks()
         self._hooks = self._current_hooks()
+        own = (module for module in self.modules if not type(module).__module__.startswith(_LIBRARIES))
+        self._kept = [(table, key) for m in own for table in _state_tables(m) for key in table if key[0] != "_"]
         self.settle()
+
+    def kept_values(self) -> list[Any]:
+        """The attributes and buffers of the user's own modules, in which a forward pass may keep state."""
+        return [table.get(key) for table, key in self._kept]
 
     def _current_members(self) -> Iterator[Any]:
         return chain(chain.from_iterable(map(dict.values, self.tables)), (None,))

@@ -6,6 +6,7 @@ import functools
 import inspect
 import queue
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from operator import is_
@@ -13,8 +14,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from .. import _compat
 from .change import Change
 from .module_state import SCALARS, ModuleState
 
@@ -22,7 +25,8 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 64
 _MISSING = object()
 _MODEL_LIBRARIES = ("transformers", "diffusers", "peft")
-_KNOWN_MODULES = ("torch.", "bitsandbytes.", *_MODEL_LIBRARIES)
+_MAX_ARRAY = 16 << 20  # bytes; a larger one is taken for data that the loss only reads
+_CONTAINERS = (dict, list, deque, set)
 _CONSUMABLE = (Iterator, queue.Queue, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -60,10 +64,30 @@ def _cell(name: str, cell: Any) -> _Variable:
 
 
 def _refill(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
-    values = (container.values(), saved.values()) if isinstance(saved, dict) else (container, saved)
-    if len(container) != len(saved) or not all(map(is_, *values)):
+    if isinstance(saved, dict):
+        for key in container.keys() - saved.keys():
+            del container[key]
+        for key, value in saved.items():
+            if key not in container or container[key] is not value:
+                container[key] = value
+    elif len(container) != len(saved) or not all(map(is_, container, saved)):
         container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        (container.update if isinstance(container, set) else container.extend)(saved)
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else _compat.version_of(value)
+    if isinstance(value, _CONTAINERS):
+        return id(value), len(value)
+    return repr(value) if isinstance(value, SCALARS) else id(value)
+
+
+def _is_the_users(module: ModuleType) -> bool:
+    """Such as a file of settings beside the script."""
+    path = vars(module).get("__file__") or sys.prefix
+    is_installed = path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path
+    return not is_installed and module.__name__.partition(".")[0] != "accel_ext"
 
 
 def _is_library(value: Any) -> bool:
@@ -109,12 +133,13 @@ class PythonState:
         self._explore(variable.read(), variable.name, depth + 1)
 
     def _explore(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, (*SCALARS, Tensor, ModuleType)) or id(value) in self._visited:
+        is_library = isinstance(value, ModuleType) and not _is_the_users(value)
+        if is_library or isinstance(value, (*SCALARS, Tensor)) or id(value) in self._visited:
             return
         self._visited.add(id(value))
         if isinstance(value, nn.Module):
             self.roots.append(value)
-        elif isinstance(value, dict | list | deque | set):
+        elif isinstance(value, _CONTAINERS):
             self._containers.append(value)
         elif isinstance(value, _CONSUMABLE):
             self.consumable = name
@@ -209,26 +234,37 @@ class PythonState:
             self.survey()
         return change
 
+    def fingerprint(self) -> list[Any]:
+        """A list that stays equal for as long as nothing that the loss reads or counts in is changed."""
+        values = [*(variable.read() for variable in self._variables), *self._modules.kept_values()]
+        return [_identity(value) for value in values]
+
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
+        """Put back the variables and the modules' attributes, what their containers hold, and each tensor's memory."""
         values = [variable.read() for variable in self._variables]
-        tables = [(table, dict(table)) for table in self._modules.tables]
-        settings = [(owner, key, owner[key]) for owner, key in self._modules.settings if key in owner]
-        containers = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in self._containers]
-        foreign = (vars(module) for module in self.modules if not type(module).__module__.startswith(_KNOWN_MODULES))
-        names = [(attributes, set(attributes)) for attributes in (*self._objects, *foreign)]
+        attributes = [vars(module) for module in self.modules]
+        held = [*values, *(value for table in attributes for value in table.values())]
+        containers = [*attributes, *self._containers, *(x for x in held if isinstance(x, _CONTAINERS))]
+        contents = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in containers]
+        names = [(table, set(table)) for table in self._objects]
+        members = (tensor for module in self.modules for tensor in _compat.own_tensors(module))
+        plain = (x for x in (*held, *members) if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
+        memory = [(tensor, tensor.data) for tensor in plain if _compat.has_values(tensor)]
+        arrays = [(x, x.copy()) for x in held if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _MAX_ARRAY]
         try:
             yield
         finally:
-            for items, saved_items in containers:
-                _refill(items, saved_items)
-            for attributes, known in names:
-                for key in attributes.keys() - known:
-                    del attributes[key]
-            for owner, key, setting in settings:
-                owner[key] = setting
-            for table, saved in tables:
-                table.update(saved)
+            for items, saved in contents:
+                _refill(items, saved)
+            for table, known in names:
+                for key in table.keys() - known:
+                    del table[key]
+            for tensor, data in memory:
+                if tensor.data_ptr() != data.data_ptr():
+                    tensor.data = data
+            for array, copy in arrays:
+                array[...] = copy
             for variable, value in zip(self._variables, values, strict=True):
                 if value is not _MISSING and variable.read() is not value:
                     variable.write(value)

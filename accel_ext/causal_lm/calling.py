@@ -25,6 +25,7 @@ from .intercept import HeadCall, intercepted, no_logits
 from .probe import Abilities, abilities
 
 _ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
+_IS_A_SAMPLE = "accel_ext_sample"
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -96,16 +97,23 @@ class Model(NamedTuple):
     def takes_over_the_head(self) -> bool:
         return self.able.rule is not None and fast_paths.use(FastPath.CHUNKED_HEAD)
 
+    def sampled(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """In a check: the batch with few labels, unless it is that already."""
+        if not fast_paths.current().hides_labels or self.able.rule is None or _IS_A_SAMPLE in batch:
+            return batch
+        return {**sample.with_few_labels(batch), _IS_A_SAMPLE: True}
+
     def needed_tokens(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor] | None:
         """For the plain model in a check: the tokens that the labels depend on, if the others can be left out."""
-        if not fast_paths.current().cuts or sample.labels_of(batch) is None:
+        if not fast_paths.current().cuts or self.able.rule is None or sample.labels_of(batch) is None:
             return None
         if not (self.able.only_labels_count and self.able.is_causal) or self.counts_tokens or self.acts_on_whole_rows:
             return None
         return sample.needed_tokens(batch) if batch["labels"].shape[1] <= self.longest_unaffected_row else None
 
     def shortened(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The batch, cut down to `needed_tokens`."""
+        """The batch, `sampled` and cut down to `needed_tokens`."""
+        batch = self.sampled(batch)
         return batch if (index := self.needed_tokens(batch)) is None else sample.cut(batch, index)
 
     def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     ```
     """
     known, shape = checked(model, batch, "token_logprobs"), batch["labels"].shape
+    batch, given = known.sampled(batch), batch
     if not known.takes_over_the_head():
         if (index := known.needed_tokens(batch)) is not None:
             return _of_every_logit(known, batch, index)
@@ -46,8 +47,8 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             values = values * torch.where(covers_all, 1.0, torch.nan)  # as in `causal_lm_loss`
             values = values.new_zeros(shape.numel()).index_add(0, batch["label_places"], values)
     result = F.pad(values.view(shape)[:, :-1], (1, 0))
-    if isinstance(batch, Ragged):
-        _compat.mark_length_dynamic(result, batch.length)
+    if isinstance(given, Ragged):
+        _compat.mark_length_dynamic(result, given.length)
     return result
 
 

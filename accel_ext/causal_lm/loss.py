@@ -65,7 +65,7 @@ def next_token_loss(
             loss = mean * (count / whole) + (loss - mean)
         loss, correct = torch.where(weight > 0, loss, 0.0), (logits.argmax(dim=1) == targets).sum()
         if entropy:
-            of_tokens = torch.special.entr(logits.detach().float().softmax(dim=1)).sum(dim=1)
+            of_tokens = torch.distributions.Categorical(logits=logits.detach().float(), validate_args=False).entropy()
             metrics["entropy"] = (of_tokens * (targets != IGNORED)).sum()
     else:
         guesses = []

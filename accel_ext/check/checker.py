@@ -21,7 +21,7 @@ class Trial(Protocol):
     layers: list[str]  # of each parameter
     scales: list[float]  # loss scales, to try in turn until the gradients are finite
     used: set[FastPath]  # by the runs so far
-    has_drawn: bool  # whether the plain model drew random numbers
+    runs_users_code: bool
 
     @property
     def dtype(self) -> torch.dtype:
@@ -36,6 +36,10 @@ class Trial(Protocol):
 
 class Inconclusive(CannotCheck):
     """This batch shows nothing, but another may."""
+
+
+class Unrepeatable(CannotCheck):
+    """The user's code keeps state that could not be put back, so more checks would only disturb it more."""
 
 
 class Check:
@@ -73,7 +77,7 @@ class Check:
         """How much the plain model's result depends on rounding: in fp32, and with another scale, it rounds anew."""
         again = Comparison(self._trial.plain(self._scale), self._expected, self._trial.layers)
         if not again.is_within(TOLERANCES[self._trial.dtype]):
-            raise Inconclusive(_UNREPEATABLE)
+            raise (Unrepeatable if self._trial.runs_users_code else Inconclusive)(_UNREPEATABLE)
         try:
             exact = self._trial.plain(self._scale * _OTHER_SCALE, in_fp32=True)
         except CannotCheck:
@@ -89,8 +93,6 @@ class Check:
 
     def _find_fault(self, found: Measurement | str, dropped: frozenset[FastPath]) -> None:
         trial, self.fault = self._trial, found if isinstance(found, str) else str(self.comparison)
-        if not isinstance(found, str) and trial.has_drawn:
-            raise CannotCheck("the loss draws random numbers other than dropout's, and the fast path drew others")
         try:  # a hook may look at the whole batch, and then the shortened one is no reference
             whole = trial.plain(self._scale, cut=False)
         except CannotCheck:
@@ -99,6 +101,8 @@ class Check:
             self._expected = whole
             if self._agrees(found):
                 return
+        if not isinstance(found, str) and found.random_state != self._expected.random_state:
+            raise CannotCheck("the loss draws random numbers other than dropout's, and the fast path drew others")
         self.guilty = at_fault(trial.used - dropped, lambda more: self._agrees(self._run(dropped | more)))
         if not self.guilty and self._agrees(self._run(PLAIN)):
             self.guilty = PLAIN - dropped

@@ -33,6 +33,7 @@ class Measurement(NamedTuple):
 
     loss: float
     sketch: Tensor
+    random_state: bytes  # at its end
 
     @property
     def is_finite(self) -> bool:

@@ -48,7 +48,7 @@ def with_few_labels(batch: Any) -> Any:
     given = labels_of(batch)
     if given is None or given.numel() <= _EXAMPLES * _TOKENS[0]:
         return batch
-    labels, places = given.cpu(), _places(batch)
+    labels, places = given.cpu().long(), _places(batch)
     length = min(max(labels.numel() // _SHARE, _TOKENS[0]), _TOKENS[1])
     examples = (places == 0).flatten().cumsum(dim=0).view_as(places)
     mask = batch.get("attention_mask")
@@ -63,13 +63,15 @@ def with_few_labels(batch: Any) -> Any:
     counts = torch.bincount(examples[counted], minlength=_EXAMPLES)
     chosen = torch.isin(examples, counts.argsort(stable=True)[-_EXAMPLES:])
     sample = copy.copy(batch)
-    sample["labels"] = labels.masked_fill(~(chosen & counted), IGNORED).to(given)
+    sample["labels"] = labels.masked_fill(~(chosen & counted), IGNORED).to(
+        given.device, given.dtype if given.is_signed() else None
+    )
     return sample
 
 
 def needed_tokens(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """The rows and the columns on which a causal model's loss depends, as an index for `[rows, tokens]`."""
-    labelled, places = batch["labels"].cpu() != IGNORED, _places(batch)
+    labelled, places = batch["labels"].cpu().long() != IGNORED, _places(batch)
     labelled[:, 0] = False
     if not labelled.any():
         labelled[0, min(1, labelled.shape[1] - 1)] = True

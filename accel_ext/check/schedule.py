@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 _FIRST_INTERVAL, _GROWTH, _LONGEST_INTERVAL = 30, 39, 2000  # so the updates are 0, 30, 1200, 3200, 5200 and so on
-_RETRIES = 3
+_RETRIES_AT_ONCE = 8  # later ones wait for 1, 2, 4 micro-batches and so on
 
 
 class Schedule:
@@ -16,7 +16,7 @@ class Schedule:
         self._is_asked = False
         self._changes: Counter[str] = Counter()
         self._seen: set[Hashable] = set()
-        self._retries = 0
+        self._retries = self._passed_over = 0
 
     def note_change(self, subject: str) -> None:
         """Something that keeps changing, such as an annealed weight, counts the 1st, 2nd, 4th, 8th time and so on."""
@@ -30,11 +30,15 @@ class Schedule:
             self._is_asked = True
 
     def is_due(self, window_is_open: bool) -> bool:
+        """It is asked once for each micro-batch."""
+        self._passed_over += 1
+        if self._retries and self._passed_over > 2 ** (self._retries - _RETRIES_AT_ONCE):
+            return True
         return self._is_asked or (self.updates >= self._next and not window_is_open)
 
     def note_check(self, may_do_better: bool) -> None:
         """`may_do_better` says that this batch showed nothing, and the next one might."""
         self._retries = self._retries + 1 if may_do_better else 0
-        self._is_asked = 0 < self._retries <= _RETRIES
+        self._is_asked, self._passed_over = False, 0
         if self.updates >= self._next:
             self._next = self.updates + min(max(_GROWTH * self.updates, _FIRST_INTERVAL), _LONGEST_INTERVAL)

@@ -39,7 +39,7 @@ class Fallback:
     ) -> None:
         self._parts, self._window, self._guard, self._graphs = parts, parts.window, guard, graphs
         self._run, self._source, self._open = run, source, open
-        self.history = History(parts.window)
+        self.history = History(parts.window, parts.edits.python_state)
 
     @property
     def window_is_spoilt(self) -> bool:
@@ -61,13 +61,14 @@ class Fallback:
         except Exception as error:
             is_spoilt = self.window_is_spoilt
             earlier = self.history.earlier(count) if is_spoilt else []
-            if not (self._removes_cause_of(error) and call.is_unchanged) or earlier is None:
+            can_redo = earlier is not None and self.history.can_repeat(call)
+            if not (self._removes_cause_of(error) and can_redo):
                 raise
         else:
             if not (self._guard.met_something_new() and self._guard.check(self._source())):
                 return output
             is_spoilt, earlier = True, self.history.earlier(count)
-            if earlier is None or not call.is_unchanged:
+            if earlier is None or not self.history.can_repeat(call):
                 raise RuntimeError("An optimisation gave a wrong result, and the window cannot be done again.")
         return self._redo(earlier if is_spoilt else None, call, last)
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
-from ..check.checker import Check, Inconclusive, is_a_fault
+from ..check.checker import Check, Inconclusive, Unrepeatable, is_a_fault
 from ..check.result import CheckResult
 from ..check.schedule import Schedule
 from ..check.search import at_fault
@@ -71,6 +71,17 @@ class Guard:
                     self.selection.used.update(trial.used)
         except CannotCheck as error:
             result, may_do_better = CheckResult("unchecked", updates, str(error)), isinstance(error, Inconclusive)
+            if isinstance(error, Unrepeatable):
+                self._checks = False
+                warnings.warn(
+                    f"{self._where}: the step stops checking itself, because {error}. If the loss keeps state of its "
+                    "own, the check's extra calls have advanced it: pass check=False to avoid that.",
+                    stacklevel=2,
+                )
+        except Exception as error:
+            if not is_a_fault(error):
+                raise
+            result = CheckResult("unchecked", updates, f"the check raised {in_one_line(error)}")
         if check is not None:
             status = "fell back" if check.guilty else "passed"
             result = CheckResult(status, updates, str(check.comparison), *check.comparison.errors)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .. import _compat
 from ..capture.inputs import map_tensors
+from ..capture.python_state import PythonState
 from ..capture.undo import random_state
 from .types import Batch
 from .window import Window
@@ -14,16 +15,13 @@ _MOST_BYTES = 64 << 20  # of earlier batches, which a plain loop would have free
 
 
 class Call(NamedTuple):
-    """One micro-batch as it was given, and the random state that it began with."""
+    """One micro-batch as it was given, and the state that it began with."""
 
     batch: Batch
     random: list[Tensor]
     tensors: list[Tensor]
     versions: list[int]
-
-    @property
-    def is_unchanged(self) -> bool:
-        return _versions(self.tensors) == self.versions
+    state: list[object]
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
@@ -33,8 +31,8 @@ def _versions(tensors: list[Tensor]) -> list[int]:
 class History:
     """It forgets the earlier calls if running them again would not give the gradients that the window has."""
 
-    def __init__(self, window: Window) -> None:
-        self._window = window
+    def __init__(self, window: Window, state: PythonState) -> None:
+        self._window, self._state = window, state
         self._earlier: list[Call] = []
         self._bytes = 0
         self._gradient_versions: list[int] = []
@@ -45,7 +43,11 @@ class History:
             self.forget()
         tensors: list[Tensor] = []
         copy = map_tensors(lambda tensor: tensors.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
-        return Call(copy, random_state(self._window.device), tensors, _versions(tensors))
+        return Call(copy, random_state(self._window.device), tensors, _versions(tensors), self._state.fingerprint())
+
+    def can_repeat(self, call: Call) -> bool:
+        """Not if its batch has been written to, or it would find other values in what the loss reads."""
+        return _versions(call.tensors) == call.versions and self._state.fingerprint() == call.state
 
     def keep(self, call: Call) -> None:
         """After a micro-batch that leaves the window open."""
@@ -60,5 +62,5 @@ class History:
 
     def earlier(self, count: int) -> list[Call] | None:
         """The window's first `count` calls, if they are all here and unchanged."""
-        is_whole = len(self._earlier) == count and all(call.is_unchanged for call in self._earlier)
+        is_whole = len(self._earlier) == count and all(map(self.can_repeat, self._earlier))
         return list(self._earlier) if is_whole and not self._window.began_with_gradients else None

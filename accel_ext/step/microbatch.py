@@ -125,9 +125,11 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def on_trial(self, others: Sequence[Tensor]) -> Iterator[None]:
-        """Inside this, calls leave no mark on this object, or on the gradients of the weights `others`."""
+        """Inside this, calls log nothing, and leave no mark on this object or the gradients of `others`."""
         own = {"ran": self.ran, "window_is_whole": self.window_is_whole, "_others": others}
         swaps: list[Swap] = [(self, name, value) for name, value in own.items()]
+        swaps += [(self._accelerator, "log", lambda *_, **__: None)]
+        swaps += [(self._accelerator, "gather_for_metrics", lambda values, *_, **__: values)]
         with swapped([*swaps, (self._loop, "dropped", set()), *self._promises.silence()]):
             yield
 

@@ -194,14 +194,14 @@ class Step:
         """
         prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
         model, own = self._micro_batch.model, Selection(selection.dropped)
-        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
+        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)), True)
         try:
             with selected(own):
                 batch = prepare(model, batch)
         finally:
             selection.used.update(own.used)
         if not own.used:
-            self._source = Source(shallow_copy(batch), self._on_device)
+            self._source = Source(shallow_copy(batch), self._on_device, False)
         return self._on_device(batch)
 
     def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:

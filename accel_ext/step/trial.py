@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import Swap, swapped
-from ..capture.audit import tensors_in
-from ..capture.inputs import map_tensors
+from ..capture.inputs import Unrepeatable, map_tensors, signature
 from ..capture.snapshot import Snapshot
 from ..capture.undo import Undo, random_state, undone
 from ..check import sample
@@ -38,6 +38,7 @@ class Source(NamedTuple):
 
     batch: Batch
     prepare: Callable[[Batch], Batch]
+    unpads: bool
 
 
 class Parts(NamedTuple):
@@ -92,13 +93,16 @@ class Trial:
         weights = [weight for gradients in self._gradients for weight in gradients.parameters]
         self._state, hooks = parts.edits.python_state, _compat.hooks_of(parts.edits.python_state.modules)
         # Our own losses on a library's modules write to nothing but buffers, so their operators need no watching.
-        self._is_watched = bool(hooks) or not self._micro_batch.runs_only_known_code
-        if self._is_watched or len(parts.user_functions) > 1:
+        self.runs_users_code = bool(hooks) or not self._micro_batch.runs_only_known_code
+        if self.runs_users_code or len(parts.user_functions) > 1:
             self._state = self._state.including([*parts.user_functions, *hooks])
         self._refuse_what_cannot_be_undone(source.batch, weights)
 
-        self._source, self._all_labels = source, sample.labels_of(source.batch)
-        self._batch = source.batch if as_it_is else sample.with_few_labels(source.batch)
+        self._source, self._batch = source, source.batch
+        self._selection = Selection(hides_labels=not (as_it_is or source.unpads))
+        if source.unpads and not as_it_is:  # so it is a language model's batch, in which -100 is understood
+            self._batch = sample.with_few_labels(source.batch)
+            self._selection = Selection(all_labels=sample.labels_of(source.batch))
         self._dropout = [] if as_it_is else _without_dropout(self._state.modules)
         names: dict[Tensor, str] = {p: name for root in self._state.roots for name, p in root.named_parameters()}
         self.layers = [names.get(weight, "").rpartition(".")[0] or "the model" for weight in weights]
@@ -106,7 +110,6 @@ class Trial:
         # A mean over a few labels has larger gradients than the run's own.
         self.scales = [float(scale.value) / 8 / 32**n for n in range(3)] if scale.is_dynamic else [1.0]
         self.used: set[FastPath] = set()
-        self.has_drawn = False
 
     def _refuse_what_cannot_be_undone(self, batch: Batch, weights: Sequence[Tensor]) -> None:
         if self._window.reducer.is_sharded:
@@ -115,10 +118,12 @@ class Trial:
             raise CannotCheck("hooks act on the gradients during backward")
         if name := self._state.consumable:
             raise CannotCheck(f"the loss uses `{name}`, which a second run would use up")
-        tensors = self._state.tensors()
-        map_tensors(tensors.append, batch)
-        if any(x.requires_grad and not isinstance(x, nn.Parameter) for x in tensors_in(tensors)):
-            raise CannotCheck("the loss sends gradients to a tensor outside the model")
+        if any(x.requires_grad and not x.is_leaf for x in self._state.tensors()):
+            raise CannotCheck("the loss sends gradients to a graph outside the model")
+        try:
+            signature(batch, [])
+        except Unrepeatable:
+            raise CannotCheck("the batch holds something that cannot be copied, or that requires grad") from None
 
     def __enter__(self) -> "Trial":
         window, micro_batch = self._window, self._micro_batch
@@ -135,9 +140,15 @@ class Trial:
             before = stack.enter_context(Snapshot((buffer.untyped_storage() for buffer in buffers), window.device))
             stack.callback(before.restore)
             stack.enter_context(window.set_aside())
-            stack.enter_context(micro_batch.on_trial(self._parts.edits.other_weights()))
+            stack.enter_context(micro_batch.on_trial(self._other_weights()))
             self._stack = stack.pop_all()
         return self
+
+    def _other_weights(self) -> list[Tensor]:
+        """All that could get a gradient, and that the step does not update."""
+        reached = (*self._state.tensors(), *(p for root in self._state.roots for p in root.parameters()))
+        loose = (x for x in reached if x.requires_grad and self._window.place_of(x) is None)
+        return list(dict.fromkeys([*self._parts.edits.other_weights(), *loose]))
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -154,7 +165,7 @@ class Trial:
         return max((dtype for dtype in TOLERANCES if dtype in dtypes), key=TOLERANCES.__getitem__)
 
     def plain(self, scale: float, *, cut: bool = True, in_fp32: bool = False) -> Measurement:
-        selection = Selection(PLAIN, all_labels=self._all_labels, cuts=cut, most_logits=_MOST_LOGITS)
+        selection = replace(self._selection, dropped=PLAIN, used=set(), cuts=cut, most_logits=_MOST_LOGITS)
         try:
             with (
                 self._parts.accelerator.full_precision() if in_fp32 else contextlib.nullcontext(),
@@ -170,7 +181,7 @@ class Trial:
         raise reason  # outside the handler, whose traceback holds the activations
 
     def fast(self, dropped: frozenset[FastPath], scale: float) -> Measurement:
-        selection = Selection(dropped, self.used, self._all_labels)
+        selection = replace(self._selection, dropped=dropped, used=self.used)
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._measure(selection, scale, is_plain=False)
         raise Inconclusive("there was not enough memory")
@@ -196,13 +207,12 @@ class Trial:
                 gradients.zero()
             with undone(self._undo, self._state, device):
                 batch = self._source.prepare(map_tensors(Tensor.clone, self._batch))
-                before = random_state(device)
                 with (
                     self._micro_batch.with_settings(self._dropout),
-                    self._undo if is_plain and self._is_watched else contextlib.nullcontext(),
+                    self._undo if is_plain and self.runs_users_code else contextlib.nullcontext(),
                 ):
                     loss = self._micro_batch(batch)[0]
-                self.has_drawn |= is_plain and not all(map(torch.equal, before, random_state(device)))
-            return Measurement(float(loss), self._window.sketch() / float(self._window.scale))
+                draws = b"".join(state.numpy().tobytes() for state in random_state(device))
+            return Measurement(float(loss), self._window.sketch() / float(self._window.scale), draws)
 
         return self._parts.run_aside(run)

@@ -21,7 +21,7 @@ class Trainer(StepMixin, transformers.Trainer):
     Trainer(model, args, train_dataset=data).train()
     ```
 
-    It takes every stock argument, and the three keywords of `StepMixin`.
+    It takes every stock argument, and the keywords of `StepMixin`.
     """
 
 

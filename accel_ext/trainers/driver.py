@@ -21,11 +21,12 @@ class Driver:
     """It takes the first of three ways that gives the trainer's own run: a step with `NextTokenLoss`, a step with
     `ComputeLoss`, or no step. What it meets later can move it down that list."""
 
-    def __init__(self, trainer: Any, compile: bool | None, capture: bool | None) -> None:
+    def __init__(self, trainer: Any, compile: bool | None, capture: bool | None, check: bool) -> None:
         for name, value in (("compile", compile), ("capture", capture)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True, False or None, not {value!r}.")
         self._trainer, self._compile, self._capture = trainer, compile, capture
+        self._check = check
         self._weights: list[Tensor] = []
         self._trainable: list[bool] = []
         self.step: SummedStep | None = None
@@ -85,6 +86,7 @@ class Driver:
             self._max_grad_norm,
             self._compile,
             capture,
+            check=self._check,
         )
         if state is not None:
             self.step.load_state_dict(state)

@@ -48,6 +48,7 @@ class StepMixin(_Base):
         compile: `True` compiles or raises, `False` does not, and `None` is as for `Accelerator.make_step`.
         capture: The same, for replaying the step as a graph. Code of your own is captured only with `True`.
         precision_policy: As for `Accelerator`.
+        check: As for `Accelerator.make_step`.
     """
 
     step = _CurrentStep()
@@ -63,9 +64,10 @@ class StepMixin(_Base):
         compile: bool | None = None,
         capture: bool | None = None,
         precision_policy: PrecisionPolicy | None = None,
+        check: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._accel_ext_driver, self._accel_ext_policy = Driver(self, compile, capture), precision_policy
+        self._accel_ext_driver, self._accel_ext_policy = Driver(self, compile, capture, check), precision_policy
         self._accel_ext_filters_losses = False
         super().__init__(*args, **kwargs)
 

@@ -17,5 +17,5 @@ class SFTTrainer(StepMixin, trl.SFTTrainer):
     SFTTrainer(model, args, train_dataset=data).train()
     ```
 
-    It takes every stock argument, and the three keywords of `StepMixin`.
+    It takes every stock argument, and the keywords of `StepMixin`.
     """

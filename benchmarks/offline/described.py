@@ -21,7 +21,8 @@ from accel_ext import _compat
 from accel_ext.capture.audit import tensors_in
 from accel_ext.capture.check import Reading
 from accel_ext.causal_lm import attention, block_attention, joined_attention, probe
-from accel_ext.check import schedule
+from accel_ext.check import checker
+from accel_ext.fast_paths import CannotCheck
 from accel_ext.step import linear_operators
 from accel_ext.step import trial as step_trial
 from accel_ext.trainers.next_token import NextTokenLoss
@@ -172,7 +173,7 @@ def install() -> None:
         (joined_attention, "disagreement", runs_only),
         (Reading, "is_conclusive", True),
         (NextTokenLoss, "_agrees", lambda *_: True),
-        (schedule, "_RETRIES", 0),
+        (checker, "Inconclusive", CannotCheck),
         (step_trial, "_MOST_LOGITS", None),  # every label reads as 0, so none can be left out
     ):
         mock.patch.object(owner, name, replacement).start()

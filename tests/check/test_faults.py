@@ -172,6 +172,32 @@ def test_a_window_that_the_user_has_edited_is_not_done_again(monkeypatch):
     assert "were discarded" in raised.value.__notes__[0] and not step.in_window
 
 
+def test_a_window_whose_loss_has_read_other_values_is_not_done_again(monkeypatch):
+    weight, batches = torch.ones(()), padded(2)
+
+    def loss_fn(model, batch):
+        return weight * causal_lm_loss(model, batch).loss
+
+    step = step_of(llama(), "eager", "no", 3, loss_fn, prepare_batch=unpad)
+    step(batches[0])
+    weight.fill_(2)
+    faults.backward_kernel_that_raises(monkeypatch)
+    with pytest.warns(match="without unpadding"), pytest.raises(RuntimeError, match="no kernel image"):
+        step(batches[1])
+
+
+def test_a_fault_is_found_behind_random_numbers_and_batches_with_no_labels(monkeypatch):
+    def loss_fn(model, batch):
+        return causal_lm_loss(model, batch).loss * (1 + torch.rand(()))
+
+    step, (batch,) = step_of(llama(), "eager", loss_fn=loss_fn, prepare_batch=unpad), padded(1)
+    faults.attention_that_leaks(monkeypatch)
+    for _ in range(6):
+        step({**batch, "labels": torch.full_like(batch["labels"], -100)})
+    with told_once("without unpadding"):
+        step(batch)
+
+
 def test_a_loss_of_the_users_is_checked_once_it_is_seen_to_use_a_fast_path(monkeypatch):
     def loss_fn(model, batch):
         return -token_logprobs(model, batch).sum() / (batch["labels"][:, 1:] != -100).sum()

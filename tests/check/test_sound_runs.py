@@ -1,6 +1,8 @@
 """A sound run never trips the check, and is the run that it would be without it."""
 
+import collections
 import random
+import types
 
 import numpy as np
 import peft
@@ -8,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from accel_ext import PrecisionPolicy
+from accel_ext import PrecisionPolicy, fast_paths
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, sequence_logprobs, unpad
 from accel_ext.causal_lm.memory import LiveBytes
 from accel_ext.check import sample
@@ -110,6 +112,68 @@ def test_all_that_a_loss_of_the_users_changes_is_put_back():
     assert rest == expected
 
 
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.mean, self.bank = torch.zeros(8), collections.deque(maxlen=9)
+        self.teacher = nn.Parameter(torch.zeros(8), requires_grad=False)
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(dim=0)
+        self.teacher.data = 0.5 * self.teacher.data + self.bias.data
+        self.bank.append(None)
+        return super().forward(x - self.mean) + self.teacher * len(self.bank)
+
+
+def test_state_in_attributes_arrays_and_a_file_of_settings_is_put_back():
+    def train(check):
+        settings, seen, loose = types.ModuleType("settings"), np.zeros(1), nn.Parameter(torch.ones(()))
+        settings.__file__, settings.calls, logged = __file__, 0, []
+        accelerator, model = accelerator_on(), nn.Sequential(mlp()[0], nn.Linear(16, 8), Remembering(), mlp())
+        accelerator.log = logged.append
+
+        @torch.compiler.disable
+        def loss_fn(model, batch):
+            settings.calls += 1
+            seen[0] += 1
+            accelerator.log(settings.calls)
+            return mse(model, batch) * loose
+
+        prepared = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        step = accelerator.make_step(loss_fn, *prepared, **MODES["compile"], check=check)
+        [step(batch) for batch in regression_batches(3)]
+        assert step.last_check.status == ("passed" if check else "unchecked")
+        assert (settings.calls, seen[0], logged) == (3, 3, [1, 2, 3])
+        return {**model.state_dict(), "loose": loose.grad}
+
+    assert_same(train(check=True), train(check=False))
+
+
+def test_dynamic_rope_grows_as_it_does_without_the_check():
+    def train(check):
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+        model = tiny_lm(max_position_embeddings=16, rope_parameters=rope)
+        step = step_of(model, check=check)
+        for batch in (token_batches(1, 2, tokens)[0] for tokens in (29, 38, 47)):
+            step.check(batch)
+            step(batch)
+        return model
+
+    assert_same(train(check=True), train(check=False))
+
+
+def test_a_loss_that_reads_its_labels_itself_never_sees_them_hidden():
+    """On a GPU, an index of -100 would leave the device unusable."""
+
+    def loss_fn(model, batch):
+        scores = model(batch["input_ids"]).logits.log_softmax(dim=-1)
+        return causal_lm_loss(model, batch).loss - scores.gather(2, batch["labels"][..., None]).mean()
+
+    step = step_of(tiny_lm(), loss_fn)
+    step(token_batches(1, 4, 48)[0])
+    assert step.last_check.status == "passed"
+
+
 def test_a_loss_of_the_users_on_unpadded_rows_is_checked():
     def preference(model, batch):
         chosen, rejected = sequence_logprobs(model, batch).chunk(2)
@@ -137,7 +201,7 @@ def unrepeatable(model, batch):
 
 
 def too_large(model, batch):
-    if batch["labels"].eq(-100).any():  # as only the check's sample has
+    if fast_paths.current().most_logits:  # only the plain model has that limit
         raise torch.OutOfMemoryError
     return causal_lm_loss(model, batch)
 
@@ -146,7 +210,11 @@ def too_large(model, batch):
     ("loss_fn", "reason"),
     [
         (uses_up(iter([1.0, 2.0])), "the loss uses `scales`, which a second run would use up"),
-        (unrepeatable, "two runs of the plain model give different results"),
+        pytest.param(
+            unrepeatable,
+            "two runs of the plain model give different results",
+            marks=pytest.mark.filterwarnings("ignore:.*stops checking"),
+        ),
         (too_large, "the plain model does not fit in memory"),
         (lambda model, batch: causal_lm_loss(model, batch).loss * 0, "the plain model's gradient on the sample was"),
     ],
