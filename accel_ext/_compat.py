@@ -52,6 +52,15 @@ def python_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def leaf_cast_to(tensor: Tensor) -> Tensor | None:
+    """The trainable leaf that this tensor is a cast of, or a view of a cast of."""
+    cast = tensor if tensor._base is None else tensor._base
+    if cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0" or cast._version:
+        return None
+    leaf = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
+    return leaf if leaf is not None and leaf.device == cast.device and leaf.dtype != cast.dtype else None
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

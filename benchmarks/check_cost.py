@@ -4,7 +4,6 @@ python -m benchmarks.check_cost smollm2-cpu smollm2-full-chat-cpu
 """
 
 import argparse
-import dataclasses
 import multiprocessing
 import resource
 import statistics
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -47,7 +47,8 @@ def cost(step: Any, batch: Any, device: str) -> dict[str, Any]:
     """Of a step that replays this batch. A check includes the comparison of the next replay with an uncaptured run."""
 
     def checked() -> None:
-        step.check(batch)
+        if (result := step.check(batch)).status != "passed":
+            raise RuntimeError(f"The check did not pass, so its time would mean nothing: {result}.")
         step._graphs.check_again()
         step(batch)
 
@@ -58,12 +59,11 @@ def cost(step: Any, batch: Any, device: str) -> dict[str, Any]:
     return times | {"share of 1,000 updates": f"{share:.2%}"}
 
 
-def _measure(work: Workload, check: bool) -> tuple[dict[str, Any], float]:
+def _measure(work: Workload, check: bool, calls: int) -> tuple[dict[str, Any], float]:
     batch = work.batches()[0]
-    step = ours(dataclasses.replace(work, updates=0), work.model(), lambda *_: None, True, True, check=check)
-    for _ in range(4):
-        step(batch)
-    found = cost(step, batch, work.device)
+    with mock.patch.object(Workload, "batches", return_value=[batch] * calls):
+        step = ours(work, work.model(), lambda *_: None, True, True, check=check)
+    found = cost(step, batch, work.device) if check else {}
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return found, round((torch.cuda.max_memory_reserved() if work.device == "cuda" else resident) / 2**30, 2)
 
@@ -76,7 +76,7 @@ def main() -> None:
     for name in args.workloads:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             # The first run only fills the compiler's cache, so that the other two find it alike.
-            _, (row, peak), (_, without) = pool.map(_measure, [WORKLOADS[name]] * 3, (True, True, False))
+            _, (row, peak), (_, without) = pool.map(_measure, [WORKLOADS[name]] * 3, (False, True, False), (1, 5, 5))
         row |= {"peak GiB": peak, "peak GiB with check=False": without}
         results.record(args.output, WORKLOADS[name].device, "check", name, row)
         print(name, row)

@@ -43,6 +43,12 @@ def test_tensor_internals():
     assert _compat.is_operator(torch.ops.aten.add.out) and not _compat.is_operator(torch.ops.higher_order.cond)
 
 
+def test_a_cast_is_traced_to_its_weight_unless_it_was_written_to():
+    weight = torch.ones(2, 3, requires_grad=True)
+    assert _compat.leaf_cast_to(weight.bfloat16().t()) is weight
+    assert all(_compat.leaf_cast_to(x) is None for x in (weight, (weight * 2).bfloat16(), weight.bfloat16().mul_(2)))
+
+
 def test_unobserved_hides_work_from_both_kinds_of_mode():
     audit = Audit(torch.device("cpu"), strict=False)
     with audit.watching("here"):

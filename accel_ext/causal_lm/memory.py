@@ -48,8 +48,8 @@ class LiveBytes(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        known = set(map(_compat.storage_id, tensors_in(args, kwargs)))
-        for tensor in tensors_in(result):
+        known = {_compat.storage_id(x) for x in tensors_in(args, kwargs) if not x.is_sparse}
+        for tensor in (x for x in tensors_in(result) if not x.is_sparse):
             identity, storage = _compat.storage_id(tensor), tensor.untyped_storage()
             if identity not in known and identity not in self._counted:
                 self._counted.add(identity)

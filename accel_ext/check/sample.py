@@ -46,7 +46,7 @@ def _places(batch: Mapping[str, Any]) -> Tensor:
 def with_few_labels(batch: Any) -> Any:
     """A copy of the batch with labels only near the start of two examples. A small batch is returned as it is."""
     given = labels_of(batch)
-    if given is None or given.numel() <= _EXAMPLES * _TOKENS[0]:
+    if given is None or given.numel() <= _TOKENS[0]:
         return batch
     labels, places = given.cpu().long(), _places(batch)
     length = min(max(labels.numel() // _SHARE, _TOKENS[0]), _TOKENS[1])

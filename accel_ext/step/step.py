@@ -276,7 +276,7 @@ class Step:
         self._graphs.pause(callback)
 
     def _follow_edits(self) -> None:
-        if (change := self._edits.change()) and self._micro_batch.verified:
+        if (change := self._edits.change()) and (self._micro_batch.verified or self._guard.last):
             self._guard.schedule.note_change(change.subject)
             self._fallback.history.forget()
         if change or not self._has_surveyed:

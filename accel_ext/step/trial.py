@@ -22,6 +22,7 @@ from ..check.comparison import TOLERANCES, Measurement
 from ..errors import in_one_line
 from ..fast_paths import PLAIN, CannotCheck, FastPath, Selection, selected
 from ..optim.gradients import FlatGradients
+from . import lean
 from .edits import EditWatcher
 from .microbatch import MicroBatch
 from .types import Batch
@@ -170,6 +171,9 @@ class Trial:
             with (
                 self._parts.accelerator.full_precision() if in_fp32 else contextlib.nullcontext(),
                 torch.compiler.set_stance("force_eager"),
+                swapped(list(lean.small_gradients(self._state.modules, self._window.buffer_of))),
+                # torch.func, which a loss of the user's may call, refuses these hooks.
+                lean.casts_made_again() if self._micro_batch.runs_only_known_code else contextlib.nullcontext(),
             ):
                 return self._measure(selection, scale, is_plain=True)
         except torch.OutOfMemoryError:

@@ -172,6 +172,7 @@ def install() -> None:
         (block_attention, "_disagreement", builds_only),
         (joined_attention, "disagreement", runs_only),
         (Reading, "is_conclusive", True),
+        (checker.Measurement, "is_finite", True),
         (NextTokenLoss, "_agrees", lambda *_: True),
         (checker, "Inconclusive", CannotCheck),
         (step_trial, "_MOST_LOGITS", None),  # every label reads as 0, so none can be left out

@@ -15,6 +15,7 @@ from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing,
 from accel_ext.causal_lm.memory import LiveBytes
 from accel_ext.check import sample
 from accel_ext.check.schedule import Schedule
+from accel_ext.step.trial import Trial
 from tests.capture.test_replay_check import Network
 from tests.causal_lm.test_loss import FAMILIES, model_of
 from tests.causal_lm.test_unpad import CARRY_STATE, KINDS, batch_of
@@ -238,8 +239,25 @@ def test_the_check_takes_less_memory_than_the_step(layout):
     with LiveBytes() as training:
         step(batch)
     with LiveBytes() as checking:
-        assert step.check(batch).status == "passed"
+        assert step.check(batch).status == "passed", step.last_check
     assert checking.peak <= 1.01 * training.peak and checking.largest <= training.largest
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_the_plain_model_holds_neither_a_whole_gradient_nor_casts_of_the_weights(precision, monkeypatch):
+    monkeypatch.setattr("accel_ext.step.lean._SLICE", 1 << 15)
+    model = tiny_lm(vocab_size=2048, hidden_size=256, intermediate_size=256, tie_word_embeddings=True)
+    step, (batch,) = step_of(model, precision=precision), token_batches(1, 1, 4)
+    step(batch)
+    live, plain = LiveBytes(), Trial.plain
+
+    def counted(*args):
+        with live:
+            return plain(*args)
+
+    monkeypatch.setattr(Trial, "plain", counted)
+    assert step.check(batch).status == "passed", step.last_check
+    assert 0 < live.peak < model.lm_head.weight.nbytes / 2
 
 
 @pytest.mark.parametrize("seed", range(24))
