@@ -32,8 +32,8 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-# At tiny sizes, each of the others repeats one of these with another number or flag.
-DISTINCT = ["recipe-fp16", "recipe-dpo", "check-tests", "speed-chat: stock eager", "speed-chat: both", "memory"]
+# At tiny sizes, each of the others repeats one of these with another number, flag or recipe.
+DISTINCT = ["recipe-fp16", "check-tests", "speed-chat: stock eager", "speed-chat: both", "memory"]
 
 
 def test_the_pieces_run(run, capsys):
