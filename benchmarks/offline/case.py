@@ -17,7 +17,8 @@ from .recipes import RECIPES
 def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
     """What our step would not run as it should."""
     lines = step.explain().splitlines()
-    lines = [line for line in lines if "gradient on the sample was zero" not in line]  # as all tensors are
+    # The check finds only zeros, so all that it can show is an error.
+    lines = [line for line in lines if not line.startswith("Check:") or " raised " in line]
     found = [line.strip() for line in lines if any(word in line for word in ("Graph break", "because", "obstacle"))]
     if not counts["kernel"]:
         found.append("attention runs on the math kernel")
