@@ -28,7 +28,6 @@ def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
 # Tensors and operators
 
 version_of = attrgetter("_version")
-copy_all = torch._foreach_copy_
 
 
 def zero_all(tensors: list[Tensor]) -> None:
@@ -211,11 +210,6 @@ def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
 def mark_optimizer_stepped(optimizer: Any) -> None:
     """Schedulers warn when they are stepped before `optimizer.step()` has been called."""
     optimizer._opt_called = True
-
-
-def schedulers_in(scheduler: Any) -> list[Any]:
-    """The scheduler, and all that it holds if it is a SequentialLR or a ChainedScheduler."""
-    return [scheduler, *(inner for part in getattr(scheduler, "_schedulers", ()) for inner in schedulers_in(part))]
 
 
 # Modules

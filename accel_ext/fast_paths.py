@@ -15,7 +15,6 @@ class FastPath(StrEnum):
     DIRECT_GRADIENTS = "direct gradients"
     COMPILE = "compilation"
     CAPTURE = "graph capture"
-    HALF_COPIES = "half copies"
     UNPAD = "unpadding"
     MASKS = "static attention masks"
     CHUNKED_HEAD = "the chunked head"

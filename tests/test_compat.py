@@ -31,9 +31,6 @@ def test_tensor_internals():
     view.add_(1)
     assert (_compat.version_of(tensor), _compat.version_of(alias)) == (1, 0)
     assert _compat.storage_id(view) == _compat.storage_id(tensor) != _compat.storage_id(tensor.clone())
-    half = torch.zeros(4, dtype=torch.bfloat16)
-    _compat.copy_all([half], [tensor])
-    assert half.tolist() == [1, 2, 2, 2]
     pin = _compat.pin_storage_id(torch.ones(1))
     assert pin.expired()
     with _compat.FakeTensorMode():
@@ -80,9 +77,6 @@ def test_optimizer_and_module_internals():
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     _compat.mark_optimizer_stepped(optimizer)
     schedule.step()
-    chain = torch.optim.lr_scheduler.ChainedScheduler([schedule])
-    sequence = torch.optim.lr_scheduler.SequentialLR(optimizer, [schedule], [])
-    assert all(_compat.schedulers_in(outer) == [outer, schedule] for outer in (chain, sequence))
 
     def hook(*_):
         pass

@@ -113,7 +113,6 @@ class _Job(NamedTuple):
     compile: Compile
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
     add_to_buffer: AddProduct | None  # the step's own buffer, which saves a vocabulary x width tensor
-    half_weight: Tensor | None  # the step's own copy, which saves a cast
     entropy: bool = False
 
 
@@ -134,7 +133,7 @@ def _operands(
     size = max(size, 2) if job.rows_vary else size  # a compiler treats 1 as a size of its own
     return (
         _padded(hidden.to(job.dtype), -tokens % size),
-        _padded(weight.to(job.dtype) if job.half_weight is None else job.half_weight, extra),
+        _padded(weight.to(job.dtype), extra),
         None if bias is None else _padded(bias.to(job.dtype), extra),
         _padded(labels, -tokens % size, IGNORED),
         size,
@@ -247,9 +246,8 @@ def _job(step: StepContext, hidden: Tensor, head: Head, in_forward: bool) -> _Jo
     needs = tuple(
         x is not None and x.requires_grad and torch.is_grad_enabled() for x in (hidden, head.weight, head.bias)
     )
-    add, half = step.product_adder(head.weight, in_forward) if needs[1] else None, step.half_copy(head.weight)
-    half = half if half is not None and half.dtype == head.dtype else None
-    return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, add, half)
+    add = step.product_adder(head.weight, in_forward) if needs[1] else None
+    return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, add)
 
 
 def _recomputed(function: Callable[[Tensor, Tensor], Any], hidden: Tensor, head: Head, labels: Tensor) -> list[Any]:

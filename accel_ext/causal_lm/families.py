@@ -12,29 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._swap import Swap
-from ..step import compiler, half_copies, microbatch
+from ..step import compiler, microbatch
 
-# Their code is known not to write to a weight during the forward pass, as Gemma 3n and RWKV do.
-FAMILIES = (
-    *("cohere", "gemma", "gemma2", "gemma3", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-    *("olmo2", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
-)
-_KNOWN_CODE = (
-    *("torch.nn.modules.", "transformers.activations", "transformers.pytorch_utils"),
-    *("peft.peft_model", "peft.tuners.lora.", "peft.utils.other", "bitsandbytes.nn.modules"),
-    *(f"transformers.models.{family}." for family in FAMILIES),
-)
-# Their `forward` hands each parameter to one operator that autocast runs in half, and does nothing else with it.
-_LINEAR_LAYERS = ("torch.nn.modules.linear.Linear", "transformers.pytorch_utils.Conv1D")
 _CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
-
-
-def untouched_layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """The linear layers that may run on half copies of their weights."""
-    # Backward needs autocast's own copies anyway, unless it recomputes them. Then ours would cost memory.
-    if any(not type(m).__module__.startswith(_KNOWN_CODE) or _compat.is_recomputed(m) for m in modules):
-        return []
-    return [m for m in modules if f"{type(m).__module__}.{type(m).__name__}" in _LINEAR_LAYERS]
 
 
 def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured: bool) -> Callable[..., Any]:
@@ -90,4 +70,3 @@ def without_a_cache(models: Sequence[nn.Module]) -> list[Swap]:
 microbatch.SWAPS_WHEN_RAGGED.append(without_a_cache)
 microbatch.SWAPS_WHEN_CAPTURED.append(without_host_reads)
 compiler.FORWARD_ADAPTERS.append(without_unused_cache)
-vars(half_copies)["FAMILIES"] = FAMILIES  # it was released under that name

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..step.context import Promises, promising
 from ..step.types import WeightedLoss
-from . import chunked, families
+from . import chunked
 from .calling import all_targets, checked, inspect_model, targets_of
 from .chunked import IGNORED, Head
 from .unpadding import unpad_for_the_loss
@@ -32,7 +32,6 @@ def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
         is_the_chunked_loss=True,
         never_differentiates=True,
         is_finite_without_weight=True,
-        untouched_layers=families.untouched_layers,
         prepare_batch=unpad_for_the_loss,
     )
 )

@@ -62,7 +62,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.store.refresh(weights_may_have_changed=True)
 
     def settle(self) -> None:
-        """Wait for a step's last update, so that the schedulers and `step_was_skipped` are exact."""
+        """Wait for a step's last update, so that `step_was_skipped` is exact."""
         if self.unread_update is not None:
             self.unread_update()
 

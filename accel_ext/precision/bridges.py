@@ -208,22 +208,6 @@ def is_kept_in_fp32(module: nn.Module) -> bool:
     return _in_fp32 in getattr(module.forward, "bridges", ())
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether `forward` is that of the module's class, or its kernel, with nothing but bridges around it."""
-    if "forward" not in vars(module):
-        return True
-    function, wrappers = type(module).forward, getattr(module.forward, "bridges", ())
-    if _kernel_if_it_fits in wrappers:
-        function = inspect.unwrap(module.forward, stop=lambda inner: not hasattr(inner, "bridges"))
-    for wrapper in wrappers:
-        function = _wrapped(wrapper, function)
-    return getattr(module.forward, "__func__", None) is function
-
-
-def wrapped_forward(module: Any, wrapper: Wrapper) -> Wrapper:
-    return MethodType(_wrapped(wrapper, module.forward.__func__), module)
-
-
 def use_kernel(module: nn.Module, name: str, kernel: Wrapper, device: str, compiles: bool) -> None:
     """Make a kernel from the Hub the layer's method `name`, for the calls that it can take."""
     vars(module)["_accel_ext_kernel"] = device, compiles

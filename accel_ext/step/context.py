@@ -25,8 +25,6 @@ class StepContext(NamedTuple):
     # `add(left, right)` adds a product to this weight's fp32 gradient buffer, if the loss may do that itself. The
     # second argument says whether it would in the forward pass, in which case the expected gradient is exact.
     product_adder: Callable[[Tensor, bool], AddProduct | None] = lambda weight, in_forward: None
-    # A parameter's current values in the dtype of autocast, if the step keeps them.
-    half_copy: Callable[[Tensor], Tensor | None] = lambda parameter: None
     # What is entered here is left after backward.
     until_backward_ends: ExitStack | None = None
 
@@ -44,8 +42,6 @@ class Promises(NamedTuple):
     never_differentiates: bool = False
     # With a weight of zero its gradients are zero, and not the NaN of a mean over nothing.
     is_finite_without_weight: bool = False
-    # Of the modules that it runs, the linear layers whose weights nothing writes to or differentiates by.
-    untouched_layers: Callable[[Sequence[nn.Module]], list[nn.Module]] = lambda modules: []
     # Attributes to replace while a check runs it, so that it logs nothing.
     silence: Callable[[], list[Swap]] = list
     # The `prepare_batch` of `make_step`, unless the user gives one.

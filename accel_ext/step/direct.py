@@ -12,7 +12,6 @@ from .. import _compat
 from .._swap import Swap
 from ..optim.products import Place, ProductSink
 from . import linear_operators
-from .half_copies import HalfCopies
 from .window import Window
 
 # Other code might differentiate inside its own forward pass, which would add to the buffers too.
@@ -39,10 +38,10 @@ class _Lookup(torch.autograd.Function):
 
 
 class DirectGradients:
-    """Knows where each weight's gradient goes, be it a master or its half copy."""
+    """Knows where each weight's gradient goes."""
 
-    def __init__(self, window: Window, copies: HalfCopies) -> None:
-        self._window, self._copies = window, copies
+    def __init__(self, window: Window) -> None:
+        self._window = window
         self.survey([])
 
     def survey(self, modules: Sequence[nn.Module]) -> None:
@@ -59,11 +58,8 @@ class DirectGradients:
         is_hooked = any(map(_compat.has_gradient_hooks, parameters))
         return self.is_known_code and self._holds_all and not is_hooked
 
-    def place_of(self, weight: Tensor) -> Place | None:
-        return self._window.place_of(self._copies.master_of.get(weight, weight))
-
     def sink_of(self, weights: Sequence[Tensor]) -> ProductSink | None:
-        places = [place for place in map(self.place_of, weights) if place is not None]
+        places = [place for place in map(self._window.place_of, weights) if place is not None]
         return ProductSink(places) if len(places) == len(weights) else None
 
     def handle_of(self, weights: Sequence[Tensor]) -> Tensor:
@@ -76,8 +72,8 @@ class DirectGradients:
         return self._handles[key][0]
 
     def places_behind(self, leaf: Tensor) -> list[Place]:
-        """The buffers that are written by the time that autograd reaches this weight, half copy or handle."""
-        sink, place = linear_operators.sink_of(leaf), self.place_of(leaf)
+        """The buffers that are written by the time that autograd reaches this weight or handle."""
+        sink, place = linear_operators.sink_of(leaf), self._window.place_of(leaf)
         return sink.places if sink else [place] if place else []
 
     def after_backward(self) -> None:
@@ -89,7 +85,7 @@ class DirectGradients:
         return [
             (module, "forward", functools.partial(self._look_up, module))
             for module in plain
-            if module.weight.dtype == torch.float32 and self.place_of(module.weight) is not None
+            if module.weight.dtype == torch.float32 and self._window.place_of(module.weight) is not None
             if not (module.sparse or module.scale_grad_by_freq or module.max_norm is not None)
         ]
 

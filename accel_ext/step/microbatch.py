@@ -19,7 +19,6 @@ from ..precision import bridges
 from .compiler import Compiler
 from .context import AddProduct, StepContext, promises_of, running
 from .direct import DirectGradients
-from .half_copies import HalfCopies
 from .overlap import Overlap
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
@@ -81,8 +80,7 @@ class MicroBatch:
         self.model, self._any_compiler = model, compiler
         self._casts = getattr(accelerator.autocast_handler, "enabled", True)
         self.autocast_dtype = loop.precision.autocast_dtype if self._casts else None
-        self.copies = HalfCopies(window, self.autocast_dtype)
-        self.direct = DirectGradients(window, self.copies)
+        self.direct = DirectGradients(window)
         self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
         self._can_be_direct = False
@@ -114,7 +112,6 @@ class MicroBatch:
         self._roots = state.roots
         self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
-        self.copies.survey(state.modules, self._promises.untouched_layers(state.modules))
         self.direct.survey(state.modules)
 
     def follow_hooks(self) -> None:
@@ -176,10 +173,9 @@ class MicroBatch:
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
         swaps += self._compiled_forwards(compiler) if compiler else []
         backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
-        context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, self.copies.get, stack)
+        context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, stack)
         with (
             running(context if real else None),
-            swapped(self.copies.swaps() if real else ()),
             swapped(swaps),
             compiler.active() if compiler else contextlib.nullcontext(),
             _for_ragged(batch, self._roots),
@@ -244,7 +240,6 @@ class MicroBatch:
         window, loss_fn = self._window, self._compiled_for(self._loss_fn, batch)
         self.window_is_whole = self.ran = True
         window.loss_scale.latch(window.scale, window.total)
-        self.copies.inside_micro_batch()
         for store in window.stores:
             store.gradients.before_forward(window.overwrites)
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.

@@ -15,7 +15,7 @@ def _linear(module: nn.Module) -> nn.Linear | None:
     return layer if type(layer) is nn.Linear else None
 
 
-def siblings(modules: Sequence[nn.Module], chosen: Callable[[Tensor], Tensor | None]) -> Iterator[list[Tensor]]:
+def _siblings(modules: Sequence[nn.Module], chosen: Callable[[Tensor], Tensor | None]) -> Iterator[list[Tensor]]:
     """Of the linear layers in one module that take inputs of one width: what `chosen` gives for their weights."""
     seen: set[Tensor] = set()
     for module in modules:
@@ -28,7 +28,7 @@ def siblings(modules: Sequence[nn.Module], chosen: Callable[[Tensor], Tensor | N
 
 
 @torch.no_grad()
-def move_side_by_side(weights: list[Tensor]) -> None:
+def _move_side_by_side(weights: list[Tensor]) -> None:
     if as_one_matrix(weights) is None:
         for weight, place in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
             weight.data = place
@@ -44,7 +44,7 @@ def move_frozen_weights(model: nn.Module, held: Container[Tensor]) -> None:
         return weight if is_free else None
 
     modules, moved = list(model.modules()), set()
-    for weights in siblings(modules, if_free) if has_repeated_blocks(model) else ():
-        move_side_by_side(weights)
+    for weights in _siblings(modules, if_free) if has_repeated_blocks(model) else ():
+        _move_side_by_side(weights)
         moved.update(weights)
     hide_shared_storage_of(moved, modules)

@@ -139,6 +139,7 @@ class Step:
         if not self.in_window or (self._window.reducer.is_sharded and not self._accelerator.sync_gradients):
             raise RuntimeError("update() must follow accumulate(batch), which under FSDP2 must have had last=True.")
         self._window.adopt_gradients()
+        self._accelerator.gradient_state.sync_gradients = True  # a prepared scheduler advances only then
         return self._update()
 
     def evaluate(self, batch: Batch, loss_fn: LossFunction | None = None) -> WeightedLoss:
@@ -251,7 +252,6 @@ class Step:
             may_be_skipped = self._skips.in_a_row > 0 or window.loss_scale.is_dynamic
             self._inspector.note_batch(batch, keep_earlier=window.calls > 0 and may_be_skipped)
             with selected(guard.selection), window.reducer.before_micro_batch(last):
-                micro_batch.copies.before_micro_batch()
                 loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
         finally:
             ran_python, micro_batch.ran = micro_batch.ran, False
@@ -294,10 +294,10 @@ class Step:
         window, aftermath, guard = self._window, self._aftermath, self._guard
         compiler = None if FastPath.COMPILE in self._dropped else self._compiler
         try:
-            alarm, may_wait = self._micro_batch.copies.went_stale(), aftermath.may_wait(window.device)
+            may_wait = aftermath.may_wait(window.device)
             # After a check, what the other processes dropped must be known before the next micro-batch.
             may_wait &= guard.last is None or guard.last.update != guard.schedule.updates
-            outcome = window.update(self._graphs, compiler, alarm, may_wait)
+            outcome = window.update(self._graphs, compiler, may_wait)
         except BaseException as error:
             window.discard()
             self._after_error(error, discard=False)
@@ -313,8 +313,6 @@ class Step:
         return outcome.grad_norm, outcome.skipped
 
     def _judge(self, result: Result) -> None:
-        if result.alarmed:
-            self._micro_batch.copies.distrust()
         self._skips.record(result.overflowed, result.scale, self._window.loss_scale, self._diagnose)
 
     def _diagnose(self) -> str:

@@ -129,7 +129,6 @@ class Trial:
     def __enter__(self) -> "Trial":
         window, micro_batch = self._window, self._micro_batch
         buffers = [buffer for gradients in self._gradients for buffer in gradients.buffers]
-        micro_batch.copies.before_micro_batch()  # outside the graphs' memory
         window.reducer.finish_started()
         self._overwrites = window.overwrites
         for buffer in buffers if self._overwrites else ():

@@ -39,7 +39,6 @@ class Result(NamedTuple):
     applied: bool
     overflowed: bool
     scale: float
-    alarmed: bool
 
 
 class Outcome(NamedTuple):
@@ -170,8 +169,8 @@ class Window:
             if store.gradients.shown != touched:
                 store.gradients.show(touched)
 
-    def update(self, runner: Runner, compiler: Compiler | None, alarm: Tensor | None, may_wait: bool) -> Outcome:
-        """Take the gradients through every stage of the updater, and close. `alarm` is a flag to read on the way.
+    def update(self, runner: Runner, compiler: Compiler | None, may_wait: bool) -> Outcome:
+        """Take the gradients through every stage of the updater, and close.
 
         With `may_wait`, the result is left unread if the optimizers need nothing from it.
         """
@@ -188,8 +187,7 @@ class Window:
                 return self.reducer.with_flags(verdict.status)
 
         settings = *(store.builds for store in self.stores), self.loss_scale.settings(), clear
-        status = runner.run_update(on_device, settings)
-        status = status.clone() if alarm is None else torch.cat([status, alarm.to(status).reshape(1)])
+        status = runner.run_update(on_device, settings).clone()
         is_unread = may_wait and all(map(self._needs_no_result, self.stores, self.touched))
         numbers = functools.cache(sent_to_the_host(status) if is_unread else status.tolist)  # the step's one read
 
@@ -198,7 +196,7 @@ class Window:
         def read() -> Result:
             _, skipped, overflowed, scale, *flags = numbers()
             reducer.count_votes(flags)
-            return Result(not skipped, bool(overflowed), scale, alarm is not None and bool(flags[-1]))
+            return Result(not skipped, bool(overflowed), scale)
 
         if is_unread:
             updater.finish(self.touched, False, clear)

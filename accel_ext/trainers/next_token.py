@@ -11,7 +11,6 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .. import _compat
 from .._swap import swapped
-from ..causal_lm import families
 from ..causal_lm.calling import inspect_model
 from ..causal_lm.chunked import IGNORED
 from ..causal_lm.loss import causal_lm_loss, next_token_loss
@@ -102,9 +101,7 @@ class NextTokenLoss:
         self._has_been_compared = False
         self._tallies: list[Tensor] = []
         self._tokens: list[Tensor] = []
-        # A `training_step` of the user's may write to the weights between two micro-batches.
-        untouched = (lambda modules: []) if overrides.wraps_training_step(trainer) else families.untouched_layers
-        promises = promises_of(causal_lm_loss)._replace(untouched_layers=untouched, prepare_batch=_unpadded)
+        promises = promises_of(causal_lm_loss)._replace(prepare_batch=_unpadded)
         self.function = promising(promises)(functools.partial(_loss, self._is_trls))
 
     def why_not_for(self, inputs: Any, count: Count) -> str | None:

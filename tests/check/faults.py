@@ -6,7 +6,6 @@ from accel_ext.capture.cuda import CudaGraphs
 from accel_ext.capture.tape import Tape
 from accel_ext.causal_lm import attention, chunked, joined_attention, unpadding
 from accel_ext.optim import products
-from accel_ext.step import half_copies
 from accel_ext.step.compiler import Compiler
 
 
@@ -82,11 +81,6 @@ def gradient_added_twice(monkeypatch):
 def old_gradient_left_in(monkeypatch):
     add = products.add_product
     monkeypatch.setattr(products, "add_product", lambda total, left, right, overwrite: add(total, left, right))
-
-
-def half_gradient_added_twice(monkeypatch):
-    add = half_copies._add_gradient
-    monkeypatch.setattr(half_copies, "_add_gradient", lambda buffer, half: (half.grad.mul_(2), add(buffer, half)))
 
 
 def wrong_compiled_kernel(monkeypatch):

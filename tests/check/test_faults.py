@@ -82,7 +82,6 @@ def told_once(words):
         (faults.gradient_added_twice, "eager", "no", "direct gradients"),
         (faults.gradient_added_twice, "both", "no", "direct gradients"),
         (faults.old_gradient_left_in, "compile", "no", "direct gradients"),
-        (faults.half_gradient_added_twice, "eager", "bf16", "half copies"),
         (faults.wrong_compiled_kernel, "both", "no", "compilation"),
         (faults.kernel_that_raises, "eager", "no", "unpadding"),
         (faults.backward_kernel_that_raises, "capture", "no", "unpadding"),
