@@ -5,8 +5,9 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,17 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+_MISSES_CLEAR = sys.version_info >= (3, 12)
 
 
 def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
-    """Numbers of which one changes with every write. From Python 3.12 on, Dynamo's own versions miss `clear()`."""
-    return [*map(torch._C._dynamo.guards.dict_version, dicts), sum(map(len, dicts))]
+    """A number for each that a write changes. From Python 3.12 on they miss `clear()`, so a last one counts items."""
+    return [*map(torch._C._dynamo.guards.dict_version, dicts), sum(map(len, dicts)) if _MISSES_CLEAR else 0]
+
+
+def calling_module() -> str | None:
+    """The name of the module that called the function which asks."""
+    return sys._getframe(2).f_globals.get("__name__")
 
 
 # Tensors and operators
@@ -224,32 +231,44 @@ def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, module._modules]
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """The live dicts of the hooks that a module and its own parameters have."""
-    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
-    tables += [module._backward_pre_hooks, module._backward_hooks]
-    for parameter in module.parameters(recurse=False):
-        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
-    return [table for table in tables if table]
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GRADIENT_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
-def hook_tables_of_every_module() -> list[dict[int, Any]]:
-    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+class Hook(NamedTuple):
+    """`owner` is its module, the id of its parameter, or `None` if it is on every module."""
+
+    owner: Any
+    comes_first: bool  # it runs before `forward`, and sees no output
+    function: Callable[..., Any]
 
 
-def hooks_of(modules: Sequence[nn.Module]) -> list[Callable[..., Any]]:
-    """All that run when these modules and their parameters do."""
-    tables = [*hook_tables_of_every_module(), *(table for module in modules for table in hook_tables(module))]
-    return [hook for table in tables for hook in table.values()]
+class HookTables:
+    """The hooks that run when some modules and their parameters do."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._tables = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        self._tables += [getattr(module, name) for module in modules for name in _HOOKS]
+        self._weights = [p for module in modules for p in module._parameters.values() if p is not None]
+        self._owners: list[Any] = [(owner, name == _HOOKS[0]) for owner in (None, *modules) for name in _HOOKS]
+        self._owners += 2 * [(id(weight), False) for weight in self._weights]
+        self._registered = -1
+
+    def read(self) -> list[Hook]:
+        if self._registered != (registered := torch.utils.hooks.RemovableHandle.next_id):
+            tables = [*self._tables, *map(_GRADIENT_HOOKS[0], self._weights), *map(_GRADIENT_HOOKS[1], self._weights)]
+            self._filled = list(zip(compress(self._owners, tables), filter(None, tables), strict=True))
+            self._registered = registered
+        return [Hook(owner, first, hook) for (owner, first), table in self._filled for hook in table.values()]
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Its own, or ones for every module."""
-    return bool(module._forward_pre_hooks or module._forward_hooks or any(hook_tables_of_every_module()))
-
-
-def hooks_ever_registered() -> int:
-    return torch.utils.hooks.RemovableHandle.next_id
+def hooks_kept(modules: Sequence[nn.Module], keeps: Callable[[Any], bool]) -> Iterator[tuple[Any, str, Any]]:
+    """Swaps under which the modules have only these of their hooks."""
+    for module in modules:
+        for name in _HOOKS:
+            if not all(map(keeps, (table := getattr(module, name)).values())):
+                yield module, name, collections.OrderedDict(item for item in table.items() if keeps(item[1]))
 
 
 def has_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
@@ -264,7 +283,6 @@ def without_compile_wrapper(module: nn.Module) -> Any:
     return module._modules.get("_orig_mod", module)
 
 
-PARAMETERS = "_parameters"
 COMPILED_CALL = "_compiled_call_impl"
 
 
@@ -288,6 +306,18 @@ def release_ddp_reducer(ddp: DistributedDataParallel, ddp_handler: Any) -> None:
                 ddp_handler.register_comm_hook(ddp)
 
     handle = ddp.register_forward_pre_hook(rebuild)
+
+
+def drop_unreduced_gradients(model: nn.Module) -> None:
+    """In the middle of a window FSDP2 keeps the gradients on its gathered parameters, where `p.grad` does not lead."""
+    states = (module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state"))  # type: ignore[operator]
+    for state in states:
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            group._partial_reduce_output = None
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
 
 
 def broadcast_ddp_buffers(ddp: DistributedDataParallel) -> None:
@@ -482,7 +512,6 @@ LOSS_FUNCTION = "_loss_function"
 GPT_NEO_ATTENTION = "_attn"
 KERNEL_SOURCE = "_kernel_repo"
 NO_WEIGHT_DECAY = "_no_weight_decay"
-PEFT_SETTINGS = ("_disable_adapters", "_active_adapter")
 
 
 def modules_kept_in_fp32(module: nn.Module, dtype: torch.dtype) -> list[str]:

@@ -6,8 +6,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from torch import Tensor
-
 
 class FastPath(StrEnum):
     """The values are the words of `step.explain()`. The search for a fault drops them in this order."""
@@ -29,9 +27,7 @@ class Selection:
 
     dropped: frozenset[FastPath] = frozenset()
     used: set[FastPath] = field(default_factory=set)
-    # A check uses few labels. If it hid the others before `unpad`, these are all of them, which decide the layout.
-    all_labels: Tensor | None = None
-    # If it did not, our losses hide them, and the user's code sees its batch as it came.
+    # A check uses few labels. Our functions hide the others, and the user's code sees its batch as it came.
     hides_labels: bool = False
     # For the plain model in a check: whether to leave out the tokens that no label needs, and the most logits to hold.
     cuts: bool = False

@@ -85,12 +85,14 @@ def test_optimizer_and_module_internals():
     model.register_state_dict_post_hook(hook)
     model.register_forward_hook(hook)
     assert _compat.step_hooks(optimizer) == [hook] and _compat.has_state_dict_hook(model, hook)
-    assert [len(table) for table in _compat.hook_tables(model) + _compat.member_tables(model)] == [1, 0, 0, 5]
-    assert _compat.has_forward_hooks(model) and not _compat.has_forward_hooks(model[0])
-    assert vars(model[0])[_compat.PARAMETERS]["bias"] is model[0].bias
-    registered = _compat.hooks_ever_registered()
+    assert [len(table) for table in _compat.member_tables(model)] == [0, 0, 5]
+    tables = _compat.HookTables(list(model.modules()))
+    assert tables.read() == [(model, False, hook)]
     model[0].bias.register_hook(hook)
-    assert _compat.hooks_ever_registered() > registered and len(_compat.hook_tables(model[0])) == 1
+    with torch.nn.modules.module.register_module_forward_pre_hook(hook):
+        assert tables.read() == [(None, True, hook), (model, False, hook), (id(model[0].bias), False, hook)]
+    assert list(_compat.hooks_kept([model, model[0]], lambda _: False)) == [(model, "_forward_hooks", {})]
+    assert "_forward_hooks" in _compat.MODULE_INTERNALS and (lambda: _compat.calling_module())() == __name__
     assert _compat.has_gradient_hooks(model[0].bias) and not _compat.has_gradient_hooks(model[0].weight)
     assert len(_compat.own_tensors(nn.BatchNorm1d(2))) == 5 and isinstance(nn.InstanceNorm1d(2), _compat.NORM_BASES)
     assert _compat.without_compile_wrapper(torch.compile(model)) is model

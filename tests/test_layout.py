@@ -21,9 +21,9 @@ ORDER = [
     {"checkpoint"},
     {"step"},
     {"capture", "check", "optim"},
-    {"distributed"},
+    {"distributed", "watch"},
     {"precision"},
-    {"errors", "_compat", "_swap", "_transfer", "fast_paths", "_watch", "_moved"},
+    {"errors", "_compat", "_swap", "_transfer", "fast_paths", "_moved"},
 ]
 SOURCES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -14,10 +14,10 @@ from torch import Tensor
 from .._swap import swapped
 from .._transfer import upload
 from ..errors import CaptureError
+from ..watch.change import Change
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
 from .backend import Backend, Function, RecordingFailed
-from .change import Change
 from .check import Reading
 from .cuda import CudaGraphs
 from .runner import Counts, Runner
@@ -123,9 +123,15 @@ class Graphs(Runner):
             self._fail(Hazard(self._where, f"the loss reads {change}, Python state that keeps changing", PASS_IT_IN))
 
     def note_counter(self, name: str) -> None:
-        self._warn_once(
-            f"the loss changes `{name}`, which stops once the step is replayed. If it matters, {PASS_IT_IN}"
-        )
+        what = f"the loss changes `{name}`, which stops once the step is replayed"
+        if self._required:
+            self._warn_once(f"{what}. If it matters, {PASS_IT_IN}")
+        else:
+            self._fail(Hazard(self._where, what, PASS_IT_IN))
+
+    @property
+    def records(self) -> bool:
+        return self.failure is None and (self._required or not self.would_skip_users_code)
 
     def _warn_once(self, message: str) -> None:
         if message not in self.cautions:
@@ -219,7 +225,7 @@ class Graphs(Runner):
         """`function(batch)`, replayed if it can be. `settings` is whatever else it bakes in."""
         if self._waiting and not self._state().in_mid_window:
             self._catch_up(function, settings)
-        entry = self._entry_for(batch, settings) if self.failure is None else None
+        entry = self._entry_for(batch, settings) if self.records else None
         if entry is None:
             return self._for_good(self._uncaptured, lambda: function(batch))
         self._reclaim_memory()
@@ -346,7 +352,7 @@ class Graphs(Runner):
             return None
         entry = self._entries.get(key)
         if entry is None:
-            kind = (settings, batch.kind()) if isinstance(batch, inputs.Ragged) else None
+            kind = None if inputs.ragged_length(batch) is None else (settings, inputs.kind_of(batch))
             peers = [other for other in self._entries.values() if (other.kind is None) == (kind is None)]
             if len(peers) >= (MAX_SIGNATURES if kind is None else _MAX_RAGGED_SIGNATURES):
                 self._warn_past_cap()
@@ -356,7 +362,7 @@ class Graphs(Runner):
         if entry.kind is not None and entry.agreeing_steps < _WARM_UP_STEPS:
             self._share_warm_up(entry)
         for static, tensor in zip(entry.static_tensors, tensors, strict=True):
-            upload(static, tensor)
+            upload(static.data, tensor)  # a write that torch counted would void an unpadded batch's layout
         return entry
 
     def _share_warm_up(self, entry: _Entry) -> None:
@@ -455,6 +461,9 @@ class Graphs(Runner):
     def describe(self, why: str) -> Iterator[str]:
         if self.failure:
             yield f"Capture: off, because the step cannot be captured. {self.failure}"
+            return
+        if not self.records:
+            yield "Capture: off while the model has hooks or a replaced forward of yours. capture=True opts in."
             return
         yield f"Capture: on ({why}), using {self.backend.description}."
         yield f"  Batch signatures captured: {self.captured_signatures}. The cap is {MAX_SIGNATURES} without unpad."

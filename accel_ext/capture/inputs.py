@@ -3,17 +3,29 @@
 import copy
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _compat
+
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
+_SMALLEST_SIZE = 16
+_LAYOUT = "_accel_ext_layout"
 
 
 class Unrepeatable(Exception):
     """The batch holds something whose changes a graph could not follow."""
+
+
+def ladder(tokens: int) -> int:
+    """The next of a few sizes: four to each doubling, so that about 9% of a row is filler."""
+    rung = max(8, (1 << (tokens - 1).bit_length()) // 8)
+    return max(_SMALLEST_SIZE, -(-tokens // rung) * rung)
 
 
 class Ragged(dict[str, Any]):
@@ -26,13 +38,110 @@ class Ragged(dict[str, Any]):
         super().__init__(entries)
         self.length = length
 
-    def to(self, *args: Any, **kwargs: Any) -> "Ragged":
-        """Accelerate moves a batch with this, and otherwise calls its type with the entries alone."""
-        return Ragged(self.length, map_tensors(lambda tensor: tensor.to(*args, **kwargs), dict(self)))
 
-    def kind(self) -> Hashable:
-        """What it shares with its other lengths."""
-        return tuple((key, x.dtype if isinstance(x, Tensor) else signature(x, [])) for key, x in self.items())
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What `unpad` made of a batch."""
+
+    inner: dict[str, Any]  # the batch that the model runs on
+    made_for: str  # models with other terms need another
+    basis: frozenset[str]  # it holds while the batch's entries of these names stay as they are
+    restated: tuple[str, ...] = ()  # entries that it has no need of, and that differ from batch to batch
+    widest: float = math.inf  # row that the model could take
+
+    @property
+    def length(self) -> int | None:
+        return self.inner.length if isinstance(self.inner, Ragged) else None
+
+
+class _Seal:
+    """It is kept on `input_ids`, so it follows the batch into a new dict, and is lost if that tensor is replaced."""
+
+    def __init__(self, batch: Mapping[str, Any], layout: Layout) -> None:
+        self.layout = layout
+        self._values, self._versions = self._read(batch)
+
+    def _read(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], list[int]]:
+        values = {name: x for name, x in batch.items() if name in self.layout.basis and x is not None}
+        tensors = (x for _, x in sorted(values.items()) if isinstance(x, Tensor) and not x.is_inference())
+        versions = list(map(_compat.version_of, tensors))
+        del values["input_ids"]  # which would then keep itself alive
+        return values, versions
+
+    def holds_for(self, batch: Mapping[str, Any]) -> bool:
+        values, versions = self._read(batch)
+        is_same = values.keys() == self._values.keys() and all(x is self._values[name] for name, x in values.items())
+        return is_same and versions == self._versions
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
+def layout_of(batch: Any) -> Layout | None:
+    """If the batch has been through `unpad`, and nothing that the model reads has been replaced or written to since."""
+    seal = getattr(batch.get("input_ids"), _LAYOUT, None) if isinstance(batch, Mapping) else None
+    return seal.layout if seal is not None and seal.holds_for(batch) else None
+
+
+class Unpadded(dict[str, Any]):
+    """The entries of a batch as they came, with a `Layout` that only our functions look for."""
+
+    def __init__(self, entries: Mapping[str, Any], layout: Layout) -> None:
+        super().__init__(entries)
+        self["input_ids"] = ids = self["input_ids"][:]  # the user's own tensor gets no attribute
+        vars(ids)[_LAYOUT] = _Seal(self, layout)
+
+    def __getattr__(self, name: str) -> Any:
+        """As a tokenizer's batch allows."""
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (dict, (dict(self),)) if (layout := layout_of(self)) is None else (Unpadded, (dict(self), layout))
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate moves a batch with this, and otherwise calls its type with the entries alone."""
+        return map_tensors(lambda tensor: tensor.to(*args, **kwargs), self)
+
+    @property
+    def width(self) -> int:
+        return self["input_ids"].shape[1]
+
+    def along_the_tokens(self) -> list[str]:
+        """The names of the entries that have a value for each token."""
+        shape, tensors = self["input_ids"].shape, ((name, x) for name, x in self.items() if isinstance(x, Tensor))
+        return [name for name, x in tensors if x.shape[:2] == shape or name == "position_ids"]
+
+    def widened(self, factor: float = 1) -> "Unpadded":
+        """With padding on the right, up to the next of a few widths that is `factor` times its own."""
+        layout = layout_of(self)
+        assert layout is not None
+        widest = layout.widest if self.width <= layout.widest else math.inf
+        more = int(min(ladder(math.ceil(self.width * factor)), widest)) - self.width
+        entries = dict(self)
+        for name in self.along_the_tokens():
+            padding = (0, 0) * (self[name].ndim - 2) + (0, more)
+            entries[name] = F.pad(self[name], padding, value=-100 if name == "labels" else 0)
+        return Unpadded({name: x for name, x in entries.items() if name not in layout.restated}, layout)
+
+
+def with_its_layout(batch: Any) -> Any:
+    """A dict that was made from an unpadded batch, such as `{**batch, "more": x}`, as one again."""
+    return Unpadded(batch, layout) if type(batch) is dict and (layout := layout_of(batch)) else batch
+
+
+def ragged_length(batch: Any) -> int | None:
+    """The number of tokens that the model runs on, if that is one of a few."""
+    if isinstance(batch, Unpadded) and (layout := layout_of(batch)):
+        return layout.length
+    return batch.length if isinstance(batch, Ragged) else None
+
+
+def kind_of(batch: Mapping[str, Any]) -> Hashable:
+    """What a ragged batch shares with its other lengths."""
+    entries = tuple((key, x.dtype if isinstance(x, Tensor) else signature(x, [])) for key, x in batch.items())
+    return entries, (layout := layout_of(batch)) and kind_of(layout.inner)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -41,6 +150,11 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
         return function(tree)
     if type(tree) is dict:
         return {key: map_tensors(function, value) for key, value in tree.items()}
+    if isinstance(tree, Unpadded):
+        layout, entries = layout_of(tree), map_tensors(function, dict(tree))
+        if layout is None:
+            return entries
+        return Unpadded(entries, dataclasses.replace(layout, inner=map_tensors(function, layout.inner)))
     if isinstance(tree, list | tuple):
         items = [map_tensors(function, value) for value in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
@@ -72,6 +186,9 @@ def signature(tree: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         return tree.shape, tree.dtype, tree.device, None if tree.is_contiguous() else tree.stride()
     if isinstance(tree, _IMMUTABLE):
         return type(tree), tree
+    if isinstance(tree, Unpadded):
+        entries, layout = signature(dict(tree), tensors), layout_of(tree)
+        return entries if layout is None else (entries, signature(layout.inner, tensors), layout.made_for)
     if isinstance(tree, MutableMapping):
         return type(tree), *((key, signature(value, tensors)) for key, value in tree.items())
     if isinstance(tree, list | tuple):

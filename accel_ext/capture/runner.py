@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
-from .change import Change
+from ..watch.change import Change
 
 T = TypeVar("T")
 
@@ -20,10 +20,16 @@ class Runner:
     """It calls each function as it is."""
 
     replaying = False  # stays set if a replay raised half way
+    would_skip_users_code = False  # the models have hooks or a replaced `forward`, which a replay does not run
     wrong_replay: str | None = None  # what a replay gave, if it was not the result of an uncaptured run
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
+
+    @property
+    def records(self) -> bool:
+        """Whether micro-batches are to become graphs."""
+        return False
 
     def note_change(self, change: Change | None) -> None:
         """Called before each micro-batch, with what the user has changed if anything."""

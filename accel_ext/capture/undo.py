@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from ..watch.python_state import PythonState
 from .audit import has_subclass, tensors_in
-from .python_state import PythonState
 
 
 class Undo(_compat.TorchDispatchMode):

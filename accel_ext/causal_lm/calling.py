@@ -17,21 +17,27 @@ from transformers import PreTrainedModel
 
 from .. import _compat, fast_paths
 from ..check import sample
+from ..check.sample import IGNORED, OFFSETS
 from ..fast_paths import CannotCheck, FastPath
 from ..precision.bridges import is_kept_in_fp32
 from . import attention, joined_attention
-from .chunked import IGNORED, Head
+from .abilities import abilities
+from .chunked import Head
 from .intercept import HeadCall, intercepted, no_logits
-from .probe import Abilities, abilities
+from .probe import Abilities
 
 _ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
-_IS_A_SAMPLE = "accel_ext_sample"
+# What a transformers model takes through `**kwargs`.
+_UNNAMED = (*OFFSETS, "shift_labels", "num_items_in_batch", "is_causal", "output_router_logits")
+IS_A_SAMPLE = "accel_ext_sample"
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @functools.lru_cache(64)
 def _forward_arguments(forward: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters).union(_ALWAYS_PASSED) - {"labels", "use_cache"}
+    parameters = inspect.signature(forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return frozenset(parameters).union(_ALWAYS_PASSED, _UNNAMED if takes_any else ()) - {"labels", "use_cache"}
 
 
 class Model(NamedTuple):
@@ -55,6 +61,8 @@ class Model(NamedTuple):
     @property
     def acts_on_whole_rows(self) -> bool:
         """Activated LoRA starts at a row's last invocation, and NEFTune scales its noise by the row's length."""
+        if self.able.has_users_code:
+            return True
         adapters = getattr(self.root, "peft_config", {}).values()
         if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
             return True
@@ -94,14 +102,22 @@ class Model(NamedTuple):
             return False
         return self.able.joins and fast_paths.allows(FastPath.MASKS)
 
+    @property
+    def terms(self) -> str:
+        """All that `unpad` goes by. Two models with the same terms can run the same unpadded batch."""
+        able = self.able
+        joining = self.can_join(), able.joins_blind, able.counts_positions, self.window, self.in_half, self.uses_sdpa
+        causal = able.is_causal, able.blind_is_causal, self.longest_unaffected_row, self.acts_on_whole_rows
+        return repr((able.rule is None, able.only_labels_count, self.counts_tokens, self.context, joining, causal))
+
     def takes_over_the_head(self) -> bool:
         return self.able.rule is not None and fast_paths.use(FastPath.CHUNKED_HEAD)
 
     def sampled(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """In a check: the batch with few labels, unless it is that already."""
-        if not fast_paths.current().hides_labels or self.able.rule is None or _IS_A_SAMPLE in batch:
+        if not fast_paths.current().hides_labels or self.able.rule is None or IS_A_SAMPLE in batch:
             return batch
-        return {**sample.with_few_labels(batch), _IS_A_SAMPLE: True}
+        return {**sample.with_few_labels(batch), IS_A_SAMPLE: True}
 
     def needed_tokens(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor] | None:
         """For the plain model in a check: the tokens that the labels depend on, if the others can be left out."""
@@ -116,9 +132,14 @@ class Model(NamedTuple):
         batch = self.sampled(batch)
         return batch if (index := self.needed_tokens(batch)) is None else sample.cut(batch, index)
 
+    @property
+    def arguments(self) -> frozenset[str]:
+        """The names of the entries that the model takes, besides the labels."""
+        return _forward_arguments(type(self.inner or self.root).forward)
+
     def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The entries of the batch that the model takes."""
-        accepted = _forward_arguments(type(self.inner or self.root).forward)
+        """The entries of the batch that the model is called with. The loss applies the divisor itself."""
+        accepted = self.arguments - {"num_items_in_batch"}
         return {key: value for key, value in batch.items() if key in accepted and value is not None}
 
     @property
@@ -136,18 +157,12 @@ class Model(NamedTuple):
         is_usual = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
         # transformers' own masks look for packed documents only when they are given no attention_mask.
         needs_ours = "position_ids" in inputs and (mask is not None or not able.own_masks_separate)
-        static = able.static_masks and is_usual
+        static = able.static_masks and is_usual and "is_causal" not in inputs
         static = static and (fast_paths.use(FastPath.MASKS) or needs_ours or "segment_offsets" in batch)
         separates = able.separates_documents and (static or mask is None)
         separates = separates and inputs["input_ids"].shape[1] <= able.longest_packed_row
-        if "segment_offsets" in batch:  # `unpad` may have joined it for another model, such as the policy
-            takes_it = able.joins or (static and separates and not self.uses_sdpa)
-            if not takes_it or ("blind_tokens" in batch and not able.joins_blind):
-                raise ValueError(
-                    f"The batch was unpadded for another model, and {type(self.root).__name__} would give it another "
-                    "result. Load both with one attn_implementation, or call unpad with this model."
-                )
-        if "position_ids" in inputs and self.inner is not None and is_usual and not separates:
+        is_told = not inputs.keys().isdisjoint(OFFSETS)  # its other layers may keep documents apart by those
+        if "position_ids" in inputs and self.inner is not None and is_usual and not (separates or is_told):
             _refuse_leaky_packing(inputs, self.inner)
         with (
             attention.static_masks(self.inner, inputs, batch) if static else contextlib.nullcontext(inputs) as arguments
@@ -229,15 +244,15 @@ def checked(model: nn.Module, batch: Mapping[str, Any], caller: str) -> Model:
 
 def all_targets(batch: Mapping[str, Any]) -> Tensor:
     """For each position, flat, the label that it predicts."""
+    if (shifted := batch.get("shift_labels")) is not None:
+        return shifted.flatten().long()
     return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten().long()
 
 
-def targets_of(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-    """The same for the positions that the head runs on. Also, after `unpad`, whether those still cover every label."""
+def targets_of(batch: Mapping[str, Any]) -> Tensor:
+    """The same for the positions that the head runs on."""
     targets, places = all_targets(batch), batch.get("label_places")
-    if places is None:
-        return targets, None
-    return targets[places], (targets[places] != IGNORED).sum() == (targets != IGNORED).sum()
+    return targets if places is None else targets[places]
 
 
 def _refuse_leaky_packing(inputs: dict[str, Any], model: nn.Module) -> None:

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import _compat
+from ..check.sample import IGNORED
 from ..optim.gradients import Compile, compiled
 from ..optim.products import add_product
 from ..step.context import AddProduct, StepContext, current_step
 
-IGNORED = -100
 # Logits per chunk. A GPU wants large products, and this keeps an fp32 chunk under 1 GiB; a CPU wants its cache.
 _CHUNK_LOGITS = {"cpu": 1 << 23, "gpu": 15 << 24}
 _TINY_LOGITS = 1 << 18  # up to here a chunk costs more in calls than it saves in memory

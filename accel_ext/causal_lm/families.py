@@ -61,12 +61,5 @@ def _is_a_tensor(tensor: object = None) -> bool:
     return tensor is not None
 
 
-def without_a_cache(models: Sequence[nn.Module]) -> list[Swap]:
-    """A loss may hand a joined row straight to the model, which keeps its examples apart only if it has no cache."""
-    configs = (getattr(model, "config", None) for model in models)
-    return [(config, "use_cache", False) for config in configs if getattr(config, "use_cache", False) is True]
-
-
-microbatch.SWAPS_WHEN_RAGGED.append(without_a_cache)
 microbatch.SWAPS_WHEN_CAPTURED.append(without_host_reads)
 compiler.FORWARD_ADAPTERS.append(without_unused_cache)

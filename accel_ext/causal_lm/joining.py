@@ -10,12 +10,6 @@ _SMALLEST_SIZE = 16
 _LABEL_EIGHTHS = (1, 3, 5, 8)
 
 
-def ladder(tokens: int) -> int:
-    """The next of a few sizes: four to each doubling, so that about 9% of a row is filler."""
-    rung = max(8, (1 << (tokens - 1).bit_length()) // 8)
-    return max(_SMALLEST_SIZE, -(-tokens // rung) * rung)
-
-
 def power_of_two(count: int) -> int:
     return max(_SMALLEST_SIZE, 1 << (count - 1).bit_length())
 

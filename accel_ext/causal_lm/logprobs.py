@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _compat
-from ..capture.inputs import Ragged
+from ..capture.inputs import ragged_length
 from ..check import sample
 from . import attention, chunked
 from .calling import Model, all_targets, checked, targets_of
 from .chunked import Head
+from .unpadding import for_the_model
 
 
 @torch.compiler.disable  # it compiles its own kernels when a step does
@@ -28,28 +29,38 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return WeightedLoss(-(token_logprobs(model, batch) * batch["token_weights"]).sum() / total, total)
     ```
     """
-    known, shape = checked(model, batch, "token_logprobs"), batch["labels"].shape
-    batch, given = known.sampled(batch), batch
-    if not known.takes_over_the_head():
-        if (index := known.needed_tokens(batch)) is not None:
-            return _of_every_logit(known, batch, index)
-        values = -F.cross_entropy(known.whole_logits(batch)[0].float(), all_targets(batch), reduction="none")
+    known = checked(model, batch, "token_logprobs")
+    inner, (rows, width) = for_the_model(known, batch), batch["labels"].shape
+    values = _of_labels(known, inner)
+    if (origins := inner.get("origins")) is not None:  # filler lands in the first column, and is 0
+        places = origins[0] * width + origins[1]
+        values = values.new_zeros(rows * width).scatter(0, places, values[0]).view(rows, width)
+    elif values.shape[1] != width:
+        values = F.pad(values, (0, width - values.shape[1]))
+    if ragged_length(batch) is not None:
+        _compat.mark_length_dynamic(values, width)
+    return values
+
+
+def _of_labels(model: Model, batch: Mapping[str, Any]) -> Tensor:
+    """`token_logprobs`, of the batch that the model runs on."""
+    shape = batch["labels"].shape
+    if not model.takes_over_the_head():
+        if (index := model.needed_tokens(batch)) is not None:
+            return _of_every_logit(model, batch, index)
+        values = -F.cross_entropy(model.whole_logits(batch)[0].float(), all_targets(batch), reduction="none")
     else:
-        (targets, covers_all), found = targets_of(batch), []
+        targets, found = targets_of(batch), []
 
         def keep(hidden: Tensor, head: Head) -> Tensor:
             found.append(chunked.logprobs(hidden, head, targets.to(hidden.device)))
             return found[0][:0].sum()
 
         # DDP and FSDP2 learn that backward has begun from the gradient of the model's own output.
-        values = (0 * known.with_head_replaced(batch, keep) + found[0]).to(targets.device)
-        if covers_all is not None:
-            values = values * torch.where(covers_all, 1.0, torch.nan)  # as in `causal_lm_loss`
-            values = values.new_zeros(shape.numel()).index_add(0, batch["label_places"], values)
-    result = F.pad(values.view(shape)[:, :-1], (1, 0))
-    if isinstance(given, Ragged):
-        _compat.mark_length_dynamic(result, given.length)
-    return result
+        values = (0 * model.with_head_replaced(batch, keep) + found[0]).to(targets.device)
+        if (places := batch.get("label_places")) is not None:
+            values = values.new_zeros(shape.numel()).index_add(0, places, values)
+    return values.view(shape) if batch.get("shift_labels") is not None else F.pad(values.view(shape)[:, :-1], (1, 0))
 
 
 def _of_every_logit(model: Model, batch: Mapping[str, Any], index: tuple[Tensor, Tensor]) -> Tensor:
@@ -65,8 +76,8 @@ def _of_every_logit(model: Model, batch: Mapping[str, Any], index: tuple[Tensor,
 def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     """The sum of `token_logprobs` for each example, in the examples' order, with or without `unpad`.
 
-    Each row is an example. In a batch with `position_ids` and no `attention_mask`, each packed document is one; unless
-    such a batch has been through `unpad`, their number is read from the device.
+    Each row is an example. In a packed batch with no `attention_mask`, each document is one; unless such a batch has
+    been through `unpad`, their number is read from the device.
 
     ```python
     def dpo_loss(model, batch):  # the chosen replies come first, and then the rejected ones
@@ -74,13 +85,35 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
     ```
     """
-    values = token_logprobs(model, batch)
-    if (ends := batch.get("example_ends")) is None:
-        if batch.get("position_ids") is None or batch.get("attention_mask") is not None:
-            return values.sum(dim=1)
-        documents = attention.documents_of(batch["position_ids"].expand_as(values), None)
-        ends = F.pad(documents.diff() != 0, (0, 1), value=True).flatten().nonzero().squeeze(1) + 1
-    # Running sums in fp64 lose nothing that fp32 would keep, and unlike atomic adds they give the same bits each time.
+    known = checked(model, batch, "sequence_logprobs")
+    inner = for_the_model(known, batch)
+    values, ends = _of_labels(known, inner), _example_ends(inner)
+    return values.sum(dim=1) if ends is None else _sums(values.flatten(), ends)
+
+
+def _example_ends(batch: Mapping[str, Any]) -> Tensor | None:
+    """Among all the positions, unless each row is one example."""
+    if "example_ends" in batch or batch.get("attention_mask") is not None:
+        return batch.get("example_ends")
+    if (positions := batch.get("position_ids")) is not None:
+        documents = attention.documents_of(positions.expand_as(batch["labels"]), None)
+    elif (offsets := batch.get("cu_seq_lens_q")) is not None:
+        return offsets[1:].long()
+    elif batch.get("seq_idx") is not None:
+        documents = batch["seq_idx"]
+    else:
+        return None
+    return F.pad(documents.diff() != 0, (0, 1), value=True).flatten().nonzero().squeeze(1) + 1
+
+
+def _sums(values: Tensor, ends: Tensor) -> Tensor:
+    """Running sums in fp64 lose nothing that fp32 would keep, and unlike atomic adds give the same bits each time.
+
+    A value that is not finite would spoil every later sum, so those are added apart, where the order does not matter.
+    """
     device = torch.device("cpu") if values.device.type == "mps" else values.device  # MPS has no fp64
-    running = F.pad(values.flatten().to(device).double().cumsum(dim=0), (1, 0))
-    return running[F.pad(ends.to(device), (1, 0))].diff().float().to(values.device)
+    is_finite, places = values.isfinite(), torch.arange(len(values), device=values.device)
+    running = F.pad(torch.where(is_finite, values, 0.0).to(device).double().cumsum(dim=0), (1, 0))
+    sums = running[F.pad(ends.to(device), (1, 0))].diff().float().to(values.device)
+    examples = torch.searchsorted(ends, places, right=True).clamp(max=len(ends) - 1)
+    return sums.index_add(0, examples, torch.where(is_finite, 0.0, values))

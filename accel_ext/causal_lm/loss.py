@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..check.sample import IGNORED
 from ..step.context import Promises, promising
 from ..step.types import WeightedLoss
 from . import chunked
-from .calling import all_targets, checked, inspect_model, targets_of
-from .chunked import IGNORED, Head
-from .unpadding import unpad_for_the_loss
+from .calling import Model, all_targets, checked, inspect_model, targets_of
+from .chunked import Head
+from .unpadding import for_the_model, unpad_for_the_loss
 
 
 def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
@@ -43,16 +45,19 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     `position_ids`. Positions that restart at 0 mark packed documents. The weight is the number of label tokens; the
     metrics are `accuracy` and `correct`. As a step's loss, it has each batch go through `unpad` first.
     """
-    return next_token_loss(model, batch)
+    known = checked(model, batch, "causal_lm_loss")
+    if (count := batch.get("num_items_in_batch")) is None or "num_items_in_batch" not in known.arguments:
+        return next_token_loss(known, batch)
+    divisor = count.float() if isinstance(count, Tensor) else torch.full((), float(count), device=known.device)
+    return replace(next_token_loss(known, batch, divisor), weight=divisor)
 
 
 def next_token_loss(
-    model: nn.Module, batch: Mapping[str, Any], divisor: Tensor | None = None, entropy: bool = False
+    known: Model, batch: Mapping[str, Any], divisor: Tensor | None = None, entropy: bool = False
 ) -> WeightedLoss:
     """`divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics."""
-    known = checked(model, batch, "causal_lm_loss")
-    batch, is_chunked = known.shortened(batch), known.takes_over_the_head()
-    targets, covers_all = targets_of(batch) if is_chunked else (all_targets(batch), None)
+    batch, is_chunked = known.shortened(for_the_model(known, batch)), known.takes_over_the_head()
+    targets = targets_of(batch) if is_chunked else all_targets(batch)
     weight = (targets != IGNORED).sum()
     count, metrics = weight.clamp(min=1).float(), {}
     whole = count if divisor is None else torch.where(divisor > 0, divisor, 1.0)
@@ -70,9 +75,7 @@ def next_token_loss(
         guesses = []
 
         def mean_loss(hidden: Tensor, head: Head) -> Tensor:
-            # A label that was added after `unpad` would be passed over. NaN makes the step refuse to learn from that.
-            total = whole if covers_all is None else torch.where(covers_all, whole, torch.nan)
-            loss, correct = chunked.mean_loss(hidden, head, targets.to(hidden.device), total.to(hidden.device), entropy)
+            loss, correct = chunked.mean_loss(hidden, head, targets.to(hidden.device), whole.to(hidden.device), entropy)
             guesses.append(correct)
             return loss
 

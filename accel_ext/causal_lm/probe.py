@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from .._swap import swapped
 from ..fast_paths import Selection, selected
 from ..precision.quantised import without_repacking
 from ..step.context import running
+from ..watch.user_code import is_users
 from . import attention, joined_attention
 from .chunked import LogitRule
 from .intercept import HeadCall, intercepted, no_logits
@@ -45,17 +45,14 @@ class Abilities:
     blind_is_causal: bool = True  # nor do those of padding on the left, which attends to nothing
     dtype: torch.dtype = torch.float32  # in which it computes
     own_masks_separate: bool = False  # it keeps packed documents apart without our masks
+    has_users_code: bool = False  # such as a hook, whose effect may depend on the shape of a tensor
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, dict[Any, Abilities]] = weakref.WeakKeyDictionary()
-
-
-def _candidate_rules(config: Any) -> list[LogitRule]:
+def _candidate_rules(model: Any) -> list[LogitRule]:
     """One key multiplies in one family and divides in the next, so both are tried. The likeliest comes last."""
-    config = config.get_text_config()
-    values = [
-        value for key in _MULTIPLIER_KEYS if isinstance(value := getattr(config, key, None), int | float) and value
-    ]
+    config = model.config.get_text_config()
+    found = (getattr(owner, key, None) for owner in (config, model) for key in _MULTIPLIER_KEYS)
+    values = [value for value in dict.fromkeys(found) if isinstance(value, int | float) and value]
     softcaps = dict.fromkeys([None, getattr(config, "final_logit_softcapping", None)])
     multipliers = [1.0, *(1 / value for value in values), *map(float, values)]
     return [LogitRule(multiplier, softcap) for multiplier in multipliers for softcap in softcaps]
@@ -84,7 +81,7 @@ def _find_rule(root: nn.Module, model: Any, ids: Tensor) -> tuple[LogitRule | No
     if not torch.allclose(extras[0], extras[1], atol=1e-4):
         return None, "its loss is not plain cross-entropy"
     tolerance = 4 * torch.finfo(finals[0].dtype).eps + 1e-6
-    for rule in _candidate_rules(model.config):
+    for rule in _candidate_rules(model):
         if torch.allclose(rule(ramp), finals[0][0, 0].float(), rtol=tolerance, atol=1e-5):
             return rule, ""
     return None, "it changes its logits in an unknown way"
@@ -207,6 +204,7 @@ def leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         swapped((module, "training", False) for module in root.modules()),
         swapped(without_repacking(root)),
+        swapped(_compat.hooks_kept(list(root.modules()), lambda hook: not is_users(hook))),
     ):
         yield
 
@@ -221,18 +219,10 @@ def _attempt(probe: Any, *args: Any) -> Any:
         return None
 
 
-def abilities(root: nn.Module, model: Any, device: torch.device) -> Abilities:
-    """`model` is the transformers model inside `root`, which may be peft's wrapper of it."""
-    key = attention.implementation_of(model.config), id(model.get_output_embeddings()), model.loss_function
-    known = _known.setdefault(root, {})
-    if key not in known:
-        known[key] = _probe(root, model, device)
-    return known[key]
-
-
-def _probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
+def probe(root: nn.Module, model: Any, device: torch.device) -> Abilities:
+    """`model` is the transformers model inside `root`. The user's hooks do not run."""
     if not _compat.has_values(next(model.parameters())):  # a memory plan, where only the shapes matter
-        return Abilities(_candidate_rules(model.config)[-1], "", attention.can_serve(model), True)
+        return Abilities(_candidate_rules(model)[-1], "", attention.can_serve(model), True)
     with leaving_no_trace(root, device):
         ids = (torch.arange(_TOKENS, device=device) * 7 + 5).unsqueeze(0) % model.config.get_text_config().vocab_size
         rule, why_not = _attempt(_find_rule, root, model, ids) or (None, "its output projection cannot be taken over")

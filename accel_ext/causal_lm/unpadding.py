@@ -1,6 +1,6 @@
 """Taking the padding out of a batch, and giving it one of a few shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,14 @@ from torch import Tensor, nn
 
 from .. import fast_paths
 from .._transfer import moved
-from ..capture.inputs import Ragged
+from ..capture.inputs import Layout, Ragged, Unpadded, ladder, layout_of
+from ..check.sample import IGNORED, OFFSETS, labels_of
 from ..fast_paths import FastPath
 from . import joined_attention, joining
-from .calling import Model, inspect_model
-from .chunked import IGNORED
+from .calling import IS_A_SAMPLE, Model, inspect_model
 from .joining import Rows
 
-# A flattening collator's description of the old row, some of it in integers that would make each batch a new signature.
-_STALE = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_STALE = ("attention_mask", *OFFSETS)  # in a joined row
 # The other inputs that run along the tokens. An encoder's states may have the same length by chance.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _TINY = 64  # positions, below which a batch of a fixed shape has nothing to gain
@@ -28,58 +27,86 @@ _FEWEST_OFFSETS = 32  # surplus ones cost next to nothing, and each count is ano
 
 
 def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a batch with the same loss, without its padding and in one of a few shapes.
+    """Return the same batch, marked so that the model runs on its real tokens alone.
 
-    It takes what transformers' collators make: rows padded on either side, or one flattened row. The examples are
-    joined in one row, and any other entry with a value per token is joined with them. The result is for
-    `causal_lm_loss`, `token_logprobs` and `sequence_logprobs`. A step does this by itself for `causal_lm_loss`; for a
-    loss of your own that uses those functions, ask for it:
+    It takes what transformers' collators make: rows padded on either side, or one flattened row. Every entry keeps its
+    shape and its values, so any loss gives the result that it gave before. `causal_lm_loss`, `token_logprobs` and
+    `sequence_logprobs` see the mark, and join the examples in one row. A step does this by itself for
+    `causal_lm_loss`; for a loss of your own that uses those functions, ask for it:
 
     ```python
     step = accelerator.make_step(my_loss, model, optimizer, prepare_batch=unpad)
     ```
 
-    Where joining would change the result, as with recurrent layers, the rows are kept and padded to a few lengths.
+    Where joining would change the result, as with recurrent layers, the model runs on rows of a few lengths.
     """
-    return _unpad(model, batch, for_any_loss=True)
+    if (known := _model_for(model, batch)) is None:
+        return batch
+    inner = _inner(known, batch, keeps_places=True)
+    restated = OFFSETS if "segment_offsets" in inner else ()
+    widest = min(known.context, known.longest_unaffected_row)
+    return Unpadded(batch, Layout(inner, known.terms, known.arguments | {"labels"}, restated, widest))
+
+
+def for_the_model(model: Model, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The batch that the model is to run on: the one that `unpad` made of this, if that still holds."""
+    layout = layout_of(batch)
+    is_for_it = layout is not None and model.inner is not None and layout.made_for == model.terms
+    if not (layout and is_for_it and model.inputs(batch).keys() <= layout.basis and fast_paths.use(FastPath.UNPAD)):
+        return model.sampled(batch)
+    if fast_paths.current().hides_labels and IS_A_SAMPLE not in layout.inner:  # it was unpadded before the check
+        return _inner(model, batch, keeps_places=True)
+    return layout.inner
+
+
+# Our own losses have no use for the rows, whose widths would multiply the shapes. They get the inner batch itself.
 
 
 def unpad_for_the_loss(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The same, less what `causal_lm_loss` does not read. The number of examples would multiply the shapes."""
-    return _unpad(model, batch, for_any_loss=False)
+    """`unpad`, for `causal_lm_loss`."""
+    return unpad_keeping(("num_items_in_batch",), model, batch)
 
 
-def _is_plain(batch: Mapping[str, Any]) -> bool:
-    """Anything else is left as it is, for the loss to take or refuse."""
-    if not isinstance(batch, Mapping) or "label_places" in batch:
-        return False
-    ids, labels, mask, positions = map(batch.get, ("input_ids", "labels", "attention_mask", "position_ids"))
-    return (
-        isinstance(ids, Tensor)
-        and ids.ndim == 2
-        and ids.numel() > 0
-        and getattr(labels, "shape", None) == ids.shape
-        and (mask is None or getattr(mask, "shape", None) == ids.shape)
-        and (positions is None or positions.shape in (ids.shape, (1, ids.shape[1])))
-    )
+def unpad_for_sums(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`unpad`, for a loss of `sequence_logprobs` and of entries that have a value for each example."""
+    return unpad_keeping([name for name in batch if name not in OFFSETS], model, batch, keeps_places=True)
+
+
+def unpad_keeping(
+    names: Collection[str], model: nn.Module, batch: Mapping[str, Any], keeps_places: bool = False
+) -> Mapping[str, Any]:
+    """The inner batch, with these entries as well. One with a value for each token is laid out as they are."""
+    if (known := _model_for(model, batch)) is None:
+        return batch
+    more = {name: batch[name] for name in names if name in batch}
+    if not more and layout_of(batch) and (inner := for_the_model(known, batch)) is not batch:
+        return inner
+    return _inner(known, batch, keeps_places, more)
+
+
+def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
+    """`None` if the batch is to stay as it is. What is not plain rows is left for the loss to take or refuse."""
+    if not fast_paths.allows(FastPath.UNPAD) or labels_of(batch) is None:
+        return None
+    if (mask := batch.get("attention_mask")) is not None and mask.shape != batch["labels"].shape:
+        return None
+    if mask is None and batch.get("position_ids") is None and _has_little_to_gain(batch["labels"]):
+        return None
+    model = inspect_model(module)
+    # A term of the model's own, such as a z-loss, may count the padding or need the mask.
+    is_plain = model.able.rule is not None and (model.able.only_labels_count or model.counts_tokens)
+    return model if is_plain else None
 
 
 def _per_token(value: object, ids: Tensor) -> bool:
     return isinstance(value, Tensor) and value.shape[:2] == ids.shape
 
 
-def _labels_for_the_layout(labels: Tensor) -> Tensor:
-    """A check hides most labels. The batch must keep its layout, so that the kernels of training are what runs."""
-    hidden = fast_paths.current().all_labels
-    if hidden is None or hidden.shape != labels.shape:
-        return labels
-    return torch.where(labels == IGNORED, hidden.to(labels), labels)
-
-
-def _read(batch: Mapping[str, Any], keeps_tails: bool) -> Rows:
-    """One read, if the batch is on a GPU."""
+def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Rows:
+    """One read, if the batch is on a GPU. A check hides most labels, and still needs training's layout."""
     names = [name for name in ("labels", "attention_mask", "position_ids") if batch.get(name) is not None]
-    given = {**batch, "labels": _labels_for_the_layout(batch["labels"])}
+    labels = batch["labels"]
+    given = {**batch, "labels": labels if labels is all_labels else torch.where(labels == IGNORED, all_labels, labels)}
     stacked = torch.stack([given[name].long().expand_as(batch["labels"]) for name in names])
     values = dict(zip(names, stacked.numpy(force=True), strict=True))
     mask = values["attention_mask"] != 0 if "attention_mask" in values else None
@@ -93,31 +120,25 @@ def _has_little_to_gain(labels: Tensor) -> bool:
     return int(np.count_nonzero(labels.numpy()[:, 1:] != IGNORED)) > _WORTH_IT * labels.numel()
 
 
-def _unpad(module: nn.Module, batch: Mapping[str, Any], for_any_loss: bool) -> Mapping[str, Any]:
-    if not (fast_paths.allows(FastPath.UNPAD) and _is_plain(batch)):
-        return batch
-    result = None
-    try:
-        return (result := _without_padding(module, batch, for_any_loss))
-    finally:
-        if result is not batch:  # it changed the batch, or raised
-            fast_paths.use(FastPath.UNPAD)
+def _inner(
+    model: Model, batch: Mapping[str, Any], keeps_places: bool, more: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`keeps_places` adds where each token and each example went."""
+    fast_paths.use(FastPath.UNPAD)
+    sample = model.sampled(batch)
+    rows = _read(sample, batch["labels"], model.counts_tokens)
+    own = {name: sample[name] for name in ("labels", IS_A_SAMPLE) if name in sample}
+    # Through a view, so that the inner batch does not hold the tensor that holds it.
+    result = {**(more or {}), **model.inputs(batch), **own, "input_ids": batch["input_ids"][:]}
+    return _without_padding(model, result, rows, keeps_places)
 
 
-def _without_padding(module: nn.Module, batch: Mapping[str, Any], for_any_loss: bool) -> Mapping[str, Any]:
-    ids = batch["input_ids"]
-    has_mask, has_positions = (batch.get(name) is not None for name in ("attention_mask", "position_ids"))
-    if not (has_mask or has_positions) and _has_little_to_gain(_labels_for_the_layout(batch["labels"])):
-        return batch
-    if (model := inspect_model(module)).inner is None:
-        return batch
-    if model.able.rule is None or not (model.able.only_labels_count or model.counts_tokens):
-        return batch  # a term of the model's own, such as a z-loss, may count the padding or need the mask
-    rows, inputs = _read(batch, model.counts_tokens), model.inputs(batch)
-    result = dict(batch) if for_any_loss else {**inputs, "labels": batch["labels"]}
+def _without_padding(model: Model, result: dict[str, Any], rows: Rows, keeps_places: bool) -> dict[str, Any]:
+    ids, inputs = result["input_ids"], model.inputs(result)
+    has_mask, has_positions = (name in inputs for name in ("attention_mask", "position_ids"))
     places = _on(ids, joining.label_places(rows.labelled))
     as_it_is = {**result, "label_places": places} if len(places) <= _WORTH_IT * ids.numel() else result
-    if for_any_loss and has_positions and not has_mask:  # or `sequence_logprobs` would read them from the device
+    if keeps_places and has_positions and not has_mask:  # or `sequence_logprobs` would read them from the device
         as_it_is = {**as_it_is, "example_ends": _on(ids, np.bincount(rows.examples.ravel()).cumsum())}
 
     if not (has_mask or has_positions) and rows.kept.mean() > _WORTH_IT:
@@ -137,9 +158,10 @@ def _without_padding(module: nn.Module, batch: Mapping[str, Any], for_any_loss: 
         and rows.can_be_joined(model.window < ids.shape[1])
         and (able.joins_blind or not rows.blind.any())
     ):
-        return _joined(model, result, rows, for_any_loss)
+        return _joined(model, result, rows, keeps_places)
+    is_packed = (has_positions and not has_mask) or not inputs.keys().isdisjoint(OFFSETS)
     # A padding token that sees nothing can be given the mean of its whole row, which more padding would change.
-    if (has_positions and not has_mask) or (rows.blind.any() and not (model.uses_sdpa and able.blind_is_causal)):
+    if is_packed or (rows.blind.any() and not (model.uses_sdpa and able.blind_is_causal)):
         return as_it_is
     return _in_rows(model, result, rows)
 
@@ -148,9 +170,9 @@ def _on(like: Tensor, values: Any) -> Tensor:
     return moved(torch.from_numpy(values), like.device)
 
 
-def _joined(model: Model, batch: dict[str, Any], rows: Rows, with_examples: bool) -> Ragged:
+def _joined(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
     ids, kept = batch["input_ids"], np.flatnonzero(rows.kept)
-    size = joining.ladder(len(kept))
+    size = ladder(len(kept))
 
     def joined(values: Any) -> Any:
         return np.pad(values[rows.kept], (0, size - len(kept)))[None]
@@ -172,7 +194,7 @@ def _joined(model: Model, batch: dict[str, Any], rows: Rows, with_examples: bool
         longest = min(size, joining.power_of_two(int(np.diff(ends, prepend=0).max())))  # backward refuses more
     offsets = np.concatenate([[0], ends, np.arange(len(kept) + longest, size, longest), [size]])
     # The memory-efficient kernel takes room for each empty segment too.
-    count = joining.ladder(len(offsets)) if pays else max(_FEWEST_OFFSETS, joining.power_of_two(len(offsets)))
+    count = ladder(len(offsets)) if pays else max(_FEWEST_OFFSETS, joining.power_of_two(len(offsets)))
     layout = {
         "position_ids": joined(rows.position_ids(model.able.counts_positions)),
         "label_places": joining.label_places(labelled),
@@ -183,7 +205,8 @@ def _joined(model: Model, batch: dict[str, Any], rows: Rows, with_examples: bool
         layout["blind_tokens"] = joined(rows.blind)
     if model.counts_tokens:
         layout["counted_tokens"] = joined(rows.real)
-    if with_examples:
+    if keeps_places:
+        layout["origins"] = np.concatenate([joined(places) for places in np.indices(rows.kept.shape)])
         layout["example_ends"] = rows.example_ends()
     result.update({name: _on(ids, values) for name, values in layout.items()})
     return result
@@ -193,12 +216,12 @@ def _in_rows(model: Model, batch: dict[str, Any], rows: Rows) -> Ragged:
     """The rows are cut, or padded, on the right."""
     ids = batch["input_ids"]
     used = int(np.flatnonzero(rows.kept.any(axis=0)).max(initial=0)) + 1
-    size = max(used, int(min(joining.ladder(used), model.longest_unaffected_row, model.context)))
+    size = max(used, int(min(ladder(used), model.longest_unaffected_row, model.context)))
     if model.counts_tokens and batch.get("attention_mask") is None:
         batch["attention_mask"] = torch.ones_like(ids)
     if (positions := batch.get("position_ids")) is not None:
         batch["position_ids"] = positions.expand_as(ids)
-    result = Ragged(size, {name: value for name, value in batch.items() if name not in _STALE[1:]})
+    result = Ragged(size, batch)
     for name, value in result.items():
         if _per_token(value, ids):
             padding = (0, 0) * (value.ndim - 2) + (0, size - used)

@@ -48,7 +48,7 @@ class Check:
     def __init__(self, trial: Trial, dropped: frozenset[FastPath]) -> None:
         self._trial = trial
         self.guilty: frozenset[FastPath] = frozenset()
-        self.fault = ""
+        self.fault, self.is_a_fault = "", True
         for self._scale in trial.scales:
             self._expected = trial.plain(self._scale)
             found = self._run(dropped) if self._expected.is_finite else self._expected
@@ -56,10 +56,19 @@ class Check:
                 break
         if not self._expected.is_finite or not self._expected.sketch.any():
             raise Inconclusive("the plain model's gradient on the sample was zero or not finite")
-        if not self._agrees(found):
+        if self._draws_by_shape(found) and FastPath.UNPAD in trial.used - dropped:
+            self._agrees(self._expected)
+            self.guilty, self.is_a_fault = frozenset({FastPath.UNPAD}), False
+            self.fault = "code in the model draws random numbers by the shape of a tensor"
+        elif not self._agrees(found):
             self._find_fault(found, dropped)
         elif "_noise" in vars(self) and self._noise is not None and self._noise.errors.gradient > _TOO_NOISY:
             raise Inconclusive("rounding alone changes the plain model's gradient on the sample too much")
+
+    def _draws_by_shape(self, found: Measurement | str) -> bool:
+        """Noise such as NEFTune's can be too small to show in the comparison, and its size may follow the shape too."""
+        draws_others = not isinstance(found, str) and found.random_state != self._expected.random_state
+        return draws_others and self._trial.runs_users_code
 
     def _run(self, dropped: frozenset[FastPath]) -> Measurement | str:
         """The measurement, or the error that the run raised."""

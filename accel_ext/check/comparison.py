@@ -34,6 +34,7 @@ class Measurement(NamedTuple):
     loss: float
     sketch: Tensor
     random_state: bytes  # at its end
+    results: Sequence[Tensor] = ()  # the loss, its weight and its metrics, on the host
 
     @property
     def is_finite(self) -> bool:

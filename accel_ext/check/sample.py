@@ -4,8 +4,7 @@ The fast path runs the whole batch with the other labels hidden, so it has the s
 plain model runs only the tokens that those labels depend on, so its logits and activations stay small.
 """
 
-import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,13 +14,16 @@ IGNORED = -100
 _EXAMPLES = 2  # so that one of them has another before it, from which attention could leak
 _TOKENS = (32, 128)  # of each example: the fewest and the most
 _SHARE = 8  # each has at most this fraction of the batch's tokens, as plain tokens take more memory
-# A flattening collator's offsets would not fit a shortened row. Its `position_ids` say the same.
-_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# A flattening collator's description of its row. If the batch has `position_ids`, they say the same.
+OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 def labels_of(batch: Any) -> Tensor | None:
-    """The labels, if this is a batch of rows of tokens."""
-    if not isinstance(batch, MutableMapping) or "label_places" in batch:
+    """The labels, if this is a batch of rows of tokens whose structure its mask and its positions tell."""
+    if not isinstance(batch, Mapping) or "label_places" in batch:
+        return None
+    telling = ("shift_labels", "is_causal", *(OFFSETS if batch.get("position_ids") is None else ()))
+    if any(batch.get(name) is not None for name in telling):
         return None
     ids, labels = batch.get("input_ids"), batch.get("labels")
     if not (
@@ -62,11 +64,8 @@ def with_few_labels(batch: Any) -> Any:
     counted = early & (labels != IGNORED)
     counts = torch.bincount(examples[counted], minlength=_EXAMPLES)
     chosen = torch.isin(examples, counts.argsort(stable=True)[-_EXAMPLES:])
-    sample = copy.copy(batch)
-    sample["labels"] = labels.masked_fill(~(chosen & counted), IGNORED).to(
-        given.device, given.dtype if given.is_signed() else None
-    )
-    return sample
+    labels = labels.masked_fill(~(chosen & counted), IGNORED)
+    return {**batch, "labels": labels.to(given.device, given.dtype if given.is_signed() else None)}
 
 
 def needed_tokens(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
@@ -96,4 +95,4 @@ def cut(batch: Mapping[str, Any], index: tuple[Tensor, Tensor]) -> dict[str, Any
             value = value.expand(shape)
         return value[index] if isinstance(value, Tensor) and value.shape[:2] == shape else value
 
-    return {name: taken(name, value) for name, value in batch.items() if name not in _OFFSETS}
+    return {name: taken(name, value) for name, value in batch.items() if name not in OFFSETS[:-1]}

@@ -5,18 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..optim.flat import standalone
-from ..precision import compact
 
 
 def master_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Compact weights become fp32 masters. Tied weights stay one tensor, and nothing else shares a storage."""
+    """Tied weights stay one tensor, and nothing else shares a storage."""
     state = model.state_dict()
-    masters: dict[Tensor, Tensor] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if compact.is_compact(parameter) and name in state:
-            if parameter not in masters:
-                masters[parameter] = compact.master_of(parameter)
-            state[name] = masters[parameter]
     for name, value in state.items():
         if isinstance(value, Tensor):
             state[name] = standalone(value)

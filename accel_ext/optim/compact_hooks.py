@@ -22,7 +22,7 @@ def refuse_plain_step(*_: Any) -> None:
 
 
 def _add_remainders(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """With these, `model.state_dict()` and `optimizer.state_dict()` together hold the whole masters."""
+    """With these, the half weights and `optimizer.state_dict()` together hold the whole masters."""
     for index, parameter in enumerate(parameters_of([optimizer])):
         if index in saved["state"] and compact.is_compact(parameter):
             saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainder_of(parameter).bits}

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _compat
-from .._watch import DictWatch
 from ..precision import compact
+from ..watch.tables import DictWatch
 from . import int8
 from .gradients import Compile, FlatGradients, compiled, flags_of, mask_of
 from .hyperparameters import Hyperparameters

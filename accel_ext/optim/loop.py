@@ -244,6 +244,8 @@ class StockLoop:
 
     def refuse_wrong_model(self, held: Sequence[Tensor], reached: set[Tensor], names: dict[Tensor, str]) -> None:
         """`held` are an optimizer's parameters, `reached` those that got a gradient, and `names` the models' own."""
+        if not any(p.requires_grad for p in held):  # a stand-in, as for optimizers that run in gradient hooks
+            return
         strays = [p for p in held if p not in names]
         if names and strays and len(strays) == len(held) and not reached:
             raise ValueError(WRONG_MODEL)

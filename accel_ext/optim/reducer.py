@@ -186,6 +186,10 @@ class ShardedReducer(AllReducer):
         syncs = is_last or self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         return contextlib.nullcontext() if syncs else self._accelerator.no_sync(self._model)
 
+    def abandon(self) -> None:
+        super().abandon()
+        _compat.drop_unreduced_gradients(self._model)
+
 
 def reducer_for(accelerator: Accelerator, model: nn.Module, ddp: DistributedDataParallel | None) -> Reducer:
     if accelerator.is_fsdp2:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from .. import _compat
-from .._watch import TensorLists
 from ..errors import PrecisionError
 from ..precision import compact
 from ..precision.manager import parameters_of
 from ..precision.policy import HALF_DTYPES
+from ..watch.tables import TensorLists
 from . import int8
 from .compact_hooks import refuse_plain_step
 from .flat import hide_shared_storage_of, shared_addresses

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from . import experts, four_bit, quantised
+from . import experts, four_bit, quantised, saving, writes
 from .casting import is_norm
 from .policy import HALF_DTYPES
 
@@ -208,6 +208,11 @@ def is_kept_in_fp32(module: nn.Module) -> bool:
     return _in_fp32 in getattr(module.forward, "bridges", ())
 
 
+def calls_a_kernel(function: Any) -> bool:
+    """Whether this is the bridge that `use_kernel` made."""
+    return getattr(function, "bridges", ()) == (_kernel_if_it_fits,)
+
+
 def use_kernel(module: nn.Module, name: str, kernel: Wrapper, device: str, compiles: bool) -> None:
     """Make a kernel from the Hub the layer's method `name`, for the calls that it can take."""
     vars(module)["_accel_ext_kernel"] = device, compiles
@@ -242,6 +247,31 @@ def run_4bit_layers(model: nn.Module, control: AutocastControl) -> None:
             vars(module).setdefault("_accel_ext_in_fp32", False)
             vars(module)["_accel_ext_autocast"] = control
             _wrap(module, name, four_bit.forward)
+
+
+def save_masters_whole(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and hasattr(vars(module).get("config"), "sub_configs"):
+            _wrap(module, "save_pretrained", saving.declaring_masters)
+
+
+def merge_reversibly(adapted: nn.Module) -> None:
+    """For a layer of peft's whose frozen weights were cast to half."""
+    _wrap(adapted, "merge", writes.merging)
+    _wrap(adapted, "unmerge", writes.unmerging)
+
+
+def unbridge(model: nn.Module) -> None:
+    """For a model whose weights are as they were loaded again. Bridges inside Accelerate's autocast do nothing."""
+    wrappers = (_promoting, _promoting_norm, _fp32_lookup, _fp32_inputs, saving.declaring_masters)
+    for module in model.modules():
+        for name, method in list(vars(module).items()):
+            function = method.__func__ if isinstance(method, MethodType) else None
+            while getattr(function, "__globals__", None) is globals() and function.bridges[-1] in wrappers:  # type: ignore[union-attr]
+                function = function.__wrapped__  # type: ignore[union-attr]
+                vars(module)[name] = MethodType(function, module)
+            if function is not None and function is getattr(type(module), name, None):
+                del vars(module)[name]
 
 
 def _weight_dtypes(module: nn.Module) -> set[torch.dtype]:

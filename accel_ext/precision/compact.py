@@ -1,11 +1,14 @@
 """Compact masters: a half weight and an int16 remainder that together are an fp32 number."""
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .. import _compat
 
 _PIECE = 1 << 22  # elements converted at a time, which bounds the fp32 temporaries
 _EXPONENT_BITS = 0x7F800000
@@ -21,6 +24,7 @@ class Remainder:
     def __init__(self, bits: Tensor) -> None:
         self.bits = bits
         self.is_restored = False  # it came from an optimizer's state dict, and must outlive loading its half weight
+        self.last_given: Callable[[], Any] = type(None)  # a weak reference to the master in a state dict
 
     def move_to(self, buffer: Tensor) -> None:
         self.bits = buffer.copy_(self.bits)
@@ -31,8 +35,67 @@ class Remainder:
         return self
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A pickled model is a plain half model, as a copied one is. `torch.load` allows this class by default."""
+        """For a subclass of the user's, which pickles its attributes. `torch.load` allows this class by default."""
         return OrderedDict, ()
+
+
+class CompactParameter(nn.Parameter):
+    """The half weight of a compact master. A copy of it, or a pickle, is the whole master in fp32."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        copy = MasterCopy.of(master_of(self, self.device), self.requires_grad, weakref.ref(self))
+        return memo.setdefault(id(self), copy)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(master_of(self), self.requires_grad).__reduce_ex__(protocol)
+
+    def detach(self) -> Tensor:
+        """`AveragedModel` reads a weight in this way, and has no hook through which it could be given the master."""
+        if not torch.compiler.is_compiling() and _compat.calling_module() == "torch.optim.swa_utils":
+            return master_of(self, self.device)
+        return Tensor.detach(self)
+
+
+def _reading_the_master(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(self: "MasterCopy", other: Any, *args: Any, **kwargs: Any) -> Tensor:
+        source = self.source()
+        if source is not None and is_compact(source) and isinstance(other, Tensor) and other.device == source.device:
+            other = master_of(source, source.device) if other.is_set_to(source) else other
+        return method(self, other, *args, **kwargs)
+
+    return call
+
+
+class MasterCopy(nn.Parameter):
+    """A copy of a compact master. A moving average that is kept in it reads the master, and not the half weight."""
+
+    source: Callable[[], Tensor | None] = type(None)  # a weak reference to the half weight
+    add_, copy_, lerp_ = (_reading_the_master(getattr(Tensor, name)) for name in ("add_", "copy_", "lerp_"))
+
+    @classmethod
+    def of(cls, values: Tensor, requires_grad: bool, source: Callable[[], Tensor | None]) -> "MasterCopy":
+        result = cls(values, requires_grad)
+        result.source = source
+        return result
+
+    @property
+    def data(self) -> Tensor:
+        return MasterCopy.of(self.detach(), False, self.source)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+def forget(parameter: Tensor) -> None:
+    """Make it a parameter like any other, with the values that it shows."""
+    if type(parameter) in (CompactParameter, MasterCopy):
+        parameter.__class__ = nn.Parameter
+        vars(parameter).pop("source", None)
+    vars(parameter).pop(_ATTRIBUTE, None)
 
 
 def is_compact(parameter: Tensor) -> bool:
@@ -88,15 +151,17 @@ def _store(master: Tensor, weight: Tensor, remainder: Tensor) -> None:
 
 def make_compact(parameter: Tensor, dtype: torch.dtype) -> None:
     master = parameter.data
+    if type(parameter) is nn.Parameter:
+        parameter.__class__ = CompactParameter
     setattr(parameter, _ATTRIBUTE, Remainder(torch.zeros_like(master, dtype=torch.int16)))
     if master.dtype != dtype:
         parameter.data = torch.empty_like(master, dtype=dtype)
         _store(master, parameter.data, remainder_of(parameter).bits)
 
 
-def master_of(parameter: Tensor) -> Tensor:
-    """The fp32 master, on the host: the device has no room for a second copy of the model."""
-    master = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+def master_of(parameter: Tensor, device: torch.device | str = "cpu") -> Tensor:
+    """The fp32 master, by default on the host: the device has no room for a second copy of the model."""
+    master = torch.empty(parameter.shape, dtype=torch.float32, device=device)
     for target, weight, remainder in _pieces(master, parameter.data, remainder_of(parameter).bits):
         target.copy_(join(weight, remainder.to(weight.device)))
     return master
@@ -105,7 +170,7 @@ def master_of(parameter: Tensor) -> Tensor:
 def widen(parameter: Tensor) -> None:
     """Make it a plain fp32 parameter again."""
     parameter.data, parameter.grad = master_of(parameter).to(parameter.device), None
-    delattr(parameter, _ATTRIBUTE)
+    forget(parameter)
 
 
 def load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from ..errors import PrecisionError
-from . import bridges, casting, compact, hub_kernels, layout, quantised, writes
+from . import bridges, casting, compact, hub_kernels, layout, quantised, saving, writes
 from .casting import Decision, Why
 from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
@@ -50,6 +50,8 @@ class PrecisionManager:
     ) -> None:
         """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
         held = set(parameters_of(optimizers))
+        for copy in (p for model in models for p in model.parameters() if type(p) is compact.MasterCopy):
+            compact.forget(copy)
         for model in dict.fromkeys([*models, *self._models]):
             quantised.refuse_untrainable(model, held)
         everything: set[Tensor] = {p for model in models for p in model.parameters()}
@@ -90,7 +92,10 @@ class PrecisionManager:
     def _cast(self, model: nn.Module, decisions: list[Decision]) -> None:
         earlier = {d.parameter: d for d in self._models.get(model, ())}
         rounded = [
-            d.name for d in decisions if d.trainable and d.parameter in earlier and earlier[d.parameter].is_downcast
+            d.name
+            for d in decisions
+            if d.trainable and d.parameter in earlier and earlier[d.parameter].is_downcast
+            if d.before == earlier[d.parameter].after
         ]
         if rounded:
             warnings.warn(
@@ -123,7 +128,20 @@ class PrecisionManager:
             for module in model.modules():
                 if not affected.isdisjoint(module.parameters(recurse=False)):
                     module.register_load_state_dict_pre_hook(hook)
+        self._keep_bits(model, decisions)
         self._models[model] = decisions
+
+    def _keep_bits(self, model: nn.Module, decisions: list[Decision]) -> None:
+        """So that saving a model, or merging an adapter for a while, loses nothing to the dtypes chosen here."""
+        downcast = {d.parameter for d in decisions if d.is_watched and d.is_downcast}
+        if any(d.trainable for d in decisions) and any(d.after in HALF_DTYPES for d in decisions):
+            bridges.save_masters_whole(model)
+        for module in model.modules():
+            has_compact = any(map(compact.is_compact, module.parameters(recurse=False)))
+            if has_compact and not _compat.has_state_dict_hook(module, saving.give_masters):
+                module.register_state_dict_post_hook(saving.give_masters)
+            if "merged_adapters" in vars(module) and not downcast.isdisjoint(module.parameters()):
+                bridges.merge_reversibly(module)
 
     def outdated_by(self, optimizers: Sequence[Optimizer]) -> list[nn.Module]:
         """Models prepared earlier, of which these optimizers hold a weight that was taken for frozen."""

@@ -1,5 +1,6 @@
 """Noticing writes to frozen weights that the policy cast to half, where a moving average would never move."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,3 +68,26 @@ def accept_lossless_load(module: nn.Module, state: dict[str, Any], prefix: str, 
         lossless = torch.equal(incoming.to(parameter.dtype).to(incoming.dtype), incoming)
         if incoming.shape == parameter.shape and lossless:
             accept(parameter, pending_writes=1)
+
+
+def _watched(module: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in module.named_parameters() if "_accel_ext_version" in vars(p)}
+
+
+def merging(call: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Taking an adapter out of a half weight would not give the weight back, so it waits on the host meanwhile."""
+    if not layer.merged:
+        vars(layer)["_accel_ext_unmerged"] = {name: p.to("cpu", copy=True) for name, p in _watched(layer).items()}
+    result = call(layer, *args, **kwargs)
+    for parameter in _watched(layer).values():
+        accept(parameter)
+    return result
+
+
+def unmerging(call: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    result, before = call(layer, *args, **kwargs), vars(layer).pop("_accel_ext_unmerged", {})
+    for name, parameter in _watched(layer).items():
+        if name in before:
+            parameter.data.copy_(before[name])
+            accept(parameter)
+    return result

@@ -19,6 +19,7 @@ from ..capture.audit import tensors_in
 from ..capture.inputs import Ragged
 from ..errors import CaptureError, in_one_line
 from ..precision.quantised import is_packed
+from . import reach
 from .linear_pass import HandleOf, Rewritten
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
@@ -70,6 +71,7 @@ class Compiler:
         self.region_counts: dict[str, int] = {}
         self.rewrites_layers = self.is_evaluating = False
         self.is_on_the_side = False  # the user's code runs with other settings than in training, and gets other graphs
+        self.has_partial_outputs = False  # some graph has an output that depends on only some of its weights
         self.joined_layers = self.tapped_layers = 0  # in the graphs, each of which serves many blocks
 
     @property
@@ -96,6 +98,8 @@ class Compiler:
         """Never raises: an error here would stop a forward pass or an update half way."""
         if self.failure is None:
             try:
+                with _compat.unobserved():
+                    sources = reach.sources_of_outputs(graph)
                 compiled = build(graph, inputs)
             except Exception as error:
                 if _compat.is_dynamo_signal(error):
@@ -103,7 +107,8 @@ class Compiler:
                 self._note_failure(error)
             else:
                 self._stats.compiles += 1
-                return compiled
+                self.has_partial_outputs |= bool(sources)
+                return reach.noting_sources(compiled, sources) if sources else compiled
         return graph.forward
 
     def _note_failure(self, error: Exception) -> None:

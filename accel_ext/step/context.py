@@ -1,11 +1,11 @@
 """What a running step offers to every loss, and what a loss may promise in return."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._swap import Swap
 from ..optim.gradients import Compile

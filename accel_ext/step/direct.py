@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import Swap
 from ..optim.products import Place, ProductSink
+from ..watch.user_code import has_users_class
 from . import linear_operators
 from .window import Window
-
-# Other code might differentiate inside its own forward pass, which would add to the buffers too.
-_KNOWN_CODE = ("torch.", "transformers.", "peft.", "bitsandbytes.")
 
 
 class _Lookup(torch.autograd.Function):
@@ -42,14 +40,15 @@ class DirectGradients:
 
     def __init__(self, window: Window) -> None:
         self._window = window
-        self.survey([])
+        self.survey([], False)
 
-    def survey(self, modules: Sequence[nn.Module]) -> None:
+    def survey(self, modules: Sequence[nn.Module], has_added_code: bool) -> None:
         """After a change to the models or the buffers."""
         self._modules = modules
         weights = (weight for module in modules for weight in module.parameters(recurse=False))
         self._holds_all = all(self._window.place_of(weight) for weight in weights if weight.requires_grad)
-        self.is_known_code = all(type(module).__module__.startswith(_KNOWN_CODE) for module in modules)
+        # Other code might differentiate inside its own forward pass, which would add to the buffers too.
+        self.is_known_code = not (has_added_code or any(map(has_users_class, modules)))
         self._handles: dict[tuple[int, ...], tuple[Tensor, Sequence[Tensor]]] = {}  # the weights keep their ids
 
     def is_possible(self) -> bool:

@@ -39,7 +39,7 @@ class Fallback:
     ) -> None:
         self._parts, self._window, self._guard, self._graphs = parts, parts.window, guard, graphs
         self._run, self._source, self._open = run, source, open
-        self.history = History(parts.window, parts.edits.python_state)
+        self.history = History(parts.window, parts.watcher.python_state)
 
     @property
     def window_is_spoilt(self) -> bool:
@@ -89,7 +89,7 @@ class Fallback:
 
     def _redo(self, earlier: Sequence[Call] | None, call: Call, last: bool) -> Output:
         """Run `call` again from its random state. With `earlier`, the window is emptied and they are run first."""
-        window, state = self._window, self._parts.edits.python_state
+        window, state = self._window, self._parts.watcher.python_state
         sent = (buffer.untyped_storage() for buffer in window.reducer.finish_started())
         with Snapshot(sent, window.device) as summed:  # those buckets were finished, and hold every process's share
             if earlier is not None:

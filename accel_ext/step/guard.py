@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from ..capture.inputs import layout_of
 from ..check.checker import Check, Inconclusive, Unrepeatable, is_a_fault
 from ..check.result import CheckResult
 from ..check.schedule import Schedule
@@ -52,7 +53,8 @@ class Guard:
 
     def note_kind(self, batch: Batch) -> None:
         """The keys of a prepared batch tell which path it takes."""
-        self.schedule.note(frozenset(batch) if isinstance(batch, Mapping) else None)
+        inner = layout.inner if (layout := layout_of(batch)) else ()
+        self.schedule.note((frozenset(batch), frozenset(inner)) if isinstance(batch, Mapping) else None)
 
     def met_something_new(self) -> bool:
         """After a micro-batch. Only a run shows whether a loss of the user's calls our functions."""
@@ -85,7 +87,7 @@ class Guard:
         if check is not None:
             status = "fell back" if check.guilty else "passed"
             result = CheckResult(status, updates, str(check.comparison), *check.comparison.errors)  # type: ignore[arg-type]
-            self.drop(check.guilty, check.fault)
+            self.drop(check.guilty, check.fault, quietly=not check.is_a_fault)
         self._met |= self.selection.used
         self.schedule.note_check(may_do_better)
         self.last = replace(result, dropped=self._dropped_names(), seconds=time.perf_counter() - began)

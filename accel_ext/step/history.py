@@ -6,8 +6,8 @@ from torch import Tensor
 
 from .. import _compat
 from ..capture.inputs import map_tensors
-from ..capture.python_state import PythonState
 from ..capture.undo import random_state
+from ..watch.python_state import PythonState
 from .types import Batch
 from .window import Window
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ..capture.audit import Audit, Hazard
 from ..capture.graphs import StepState
-from ..capture.python_state import PythonState
 from ..capture.undo import Undo, norm_statistics, undone
 from ..optim.divergence import NonFiniteTracer
+from ..watch.python_state import PythonState
 from .microbatch import MicroBatch
 from .types import Batch
 from .window import Window

@@ -11,27 +11,23 @@ from torch import Tensor, nn
 from .. import _compat
 from .._swap import Swap, swapped
 from ..capture import location
-from ..capture.inputs import Ragged, map_tensors, shallow_copy
-from ..capture.python_state import PythonState
+from ..capture.audit import tensors_in
+from ..capture.inputs import Unpadded, map_tensors, ragged_length, shallow_copy
 from ..fast_paths import FastPath, allows, use
 from ..optim.loop import StockLoop
+from ..optim.products import Place
 from ..precision import bridges
+from ..watch.python_state import PythonState
 from .compiler import Compiler
 from .context import AddProduct, StepContext, promises_of, running
 from .direct import DirectGradients
 from .overlap import Overlap
+from .reach import leaves_of
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
 
 # Each gives attributes to replace while a captured step's Python runs, so that a library reads nothing from the device.
 SWAPS_WHEN_CAPTURED: list[Callable[[Sequence[nn.Module]], list[Swap]]] = []
-
-# Each gives attributes to replace while a loss runs on a ragged batch. It is given the models that the loss can reach.
-SWAPS_WHEN_RAGGED: list[Callable[[Sequence[nn.Module]], list[Swap]]] = []
-
-
-def _for_ragged(batch: Batch, models: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
-    return swapped(swap for swaps in SWAPS_WHEN_RAGGED if isinstance(batch, Ragged) for swap in swaps(models))
 
 
 def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
@@ -83,8 +79,9 @@ class MicroBatch:
         self.direct = DirectGradients(window)
         self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
-        self._can_be_direct = False
+        self._can_be_direct = self._is_on_trial = False
         self.ran = False  # a replay does not set it
+        self.last_weight: Tensor | None = None  # on trial
         self.verified = False
         self.window_is_whole = True  # false while a backward pass is half done
 
@@ -112,10 +109,7 @@ class MicroBatch:
         self._roots = state.roots
         self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
-        self.direct.survey(state.modules)
-
-    def follow_hooks(self) -> None:
-        """Before a micro-batch, if the hooks may have changed."""
+        self.direct.survey(state.modules, has_added_code=bool(state.added_code))
         promises = self._promises
         suits = self._any_compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
         self._can_be_direct = suits and self.direct.is_possible()
@@ -123,7 +117,7 @@ class MicroBatch:
     @contextlib.contextmanager
     def on_trial(self, others: Sequence[Tensor]) -> Iterator[None]:
         """Inside this, calls log nothing, and leave no mark on this object or the gradients of `others`."""
-        own = {"ran": self.ran, "window_is_whole": self.window_is_whole, "_others": others}
+        own = {"ran": self.ran, "window_is_whole": self.window_is_whole, "_others": others, "_is_on_trial": True}
         swaps: list[Swap] = [(self, name, value) for name, value in own.items()]
         swaps += [(self._accelerator, "log", lambda *_, **__: None)]
         swaps += [(self._accelerator, "gather_for_metrics", lambda values, *_, **__: values)]
@@ -168,7 +162,7 @@ class MicroBatch:
                 parameter.grad = gradient
 
     @contextlib.contextmanager
-    def _surroundings(self, batch: Batch, real: bool) -> Iterator[None]:
+    def _surroundings(self, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
         swaps += self._compiled_forwards(compiler) if compiler else []
@@ -178,7 +172,6 @@ class MicroBatch:
             running(context if real else None),
             swapped(swaps),
             compiler.active() if compiler else contextlib.nullcontext(),
-            _for_ragged(batch, self._roots),
             stack,
         ):
             yield
@@ -207,7 +200,10 @@ class MicroBatch:
     def _compiled_for(self, loss_fn: LossFunction, batch: Batch) -> LossFunction:
         if self._compiler is None:
             return loss_fn
-        self._compiler.ragged_length = batch.length if isinstance(batch, Ragged) else None
+        self._compiler.ragged_length = ragged_length(batch)
+        if isinstance(batch, Unpadded) and self._compiler.ragged_length is not None:
+            for tensor in tensors_in(dict(batch)):
+                _compat.mark_length_dynamic(tensor, batch.width)
         if promises_of(loss_fn).compiles_itself:
             return loss_fn
         return functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)
@@ -221,7 +217,6 @@ class MicroBatch:
             running(StepContext(compiler)),
             swapped(_module_swaps(state.modules)),
             swapped([(compiler, "is_evaluating", True)] if compiler else []),
-            _for_ragged(batch, state.roots),
             swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),
             torch.no_grad(),
@@ -232,7 +227,7 @@ class MicroBatch:
     def forward_only(self, batch: Batch) -> None:
         """Uncompiled, for an audit or a diagnosis."""
         keeps_graph = not self._promises.is_the_chunked_loss  # another loss may differentiate inside itself
-        with self._surroundings(batch, real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
+        with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self.model, shallow_copy(batch))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], list[int]]:
@@ -243,16 +238,18 @@ class MicroBatch:
         for store in window.stores:
             store.gradients.before_forward(window.overwrites)
         # Activation checkpointing runs forwards again during backward, so the surroundings span both.
-        with self._surroundings(batch, real=True), torch.enable_grad():
+        with self._surroundings(real=True), torch.enable_grad():
             with self._autocast():
                 result = _as_weighted(loss_fn(self.model, batch))
             if self._compiler is not None:
                 self._compiler.check()
             loss, weight = result.loss.reshape(()).float(), self._weight_of(result)
+            self.last_weight = weight if self._is_on_trial else None
             if not loss.requires_grad:
                 raise ValueError(
                     "The loss does not depend on any trainable parameter: it is detached, or all are frozen."
                 )
+            unreached = self._unreached(loss)
             self.window_is_whole = False
             for store in window.stores:
                 store.gradients.before_backward()
@@ -263,7 +260,19 @@ class MicroBatch:
         loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
         self.direct.after_backward()
         touched = [store.gradients.after_backward() for store in window.stores]
+        for gradients, index in unreached:
+            touched[[store.gradients for store in window.stores].index(gradients)] &= ~(1 << index)
         return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched
+
+    def _unreached(self, loss: Tensor) -> set[Place]:
+        """The weights that will get a gradient of zeros only because they share a compiled graph with others."""
+        if self._compiler is None or not self._compiler.has_partial_outputs:
+            return set()
+        all_places, real_places = (
+            {place for leaf in leaves_of(loss, really) or () for place in self.direct.places_behind(leaf.variable)}
+            for really in (False, True)
+        )
+        return all_places - real_places
 
     def _weight_of(self, result: WeightedLoss) -> Tensor | None:
         if isinstance(result.weight, Tensor):

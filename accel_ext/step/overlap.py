@@ -4,31 +4,14 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from .direct import DirectGradients
+from .reach import leaves_of
 from .window import Window
-
-# Any other function of Python's might run a backward pass of its own, as reentrant checkpointing does, or communicate.
-_PLAIN_FUNCTIONS = ("torch._functorch.", "accel_ext.", "bitsandbytes.")
-
-
-def _leaves_of(loss: Tensor) -> list[Any] | None:
-    """The autograd nodes that will each hand over one gradient. `None` if the graph may hide some."""
-    leaves, seen, waiting = [], set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if (kind := _compat.python_function_of(node)) and not kind.__module__.startswith(_PLAIN_FUNCTIONS):
-            return None
-        leaves += [node] if hasattr(node, "variable") else []
-        waiting += [following for following, _ in node.next_functions]
-    return leaves
 
 
 class Overlap:
@@ -42,7 +25,7 @@ class Overlap:
         reducer, stores = self._window.reducer, self._window.stores
         buckets = reducer.buckets(stores)
         is_hooked = (_compat.has_hooks_after_accumulation(p) for store in stores for p in store.parameters)
-        if len(buckets) < 2 or any(is_hooked) or (leaves := _leaves_of(loss)) is None:
+        if len(buckets) < 2 or any(is_hooked) or (leaves := leaves_of(loss)) is None:
             yield
             return
         turn_of = {(b.gradients, index): turn for turn, b in enumerate(buckets) for index in b.indices}

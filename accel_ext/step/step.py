@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from .. import _compat
 from .._transfer import moved
 from ..capture import location
-from ..capture.change import Change
 from ..capture.graphs import Graphs
-from ..capture.inputs import map_tensors, shallow_copy
+from ..capture.inputs import map_tensors, shallow_copy, with_its_layout
 from ..capture.runner import Runner
 from ..check.result import CheckResult
 from ..fast_paths import FastPath, Selection, selected
@@ -22,11 +21,11 @@ from ..optim.reducer import reducer_for
 from ..optim.updater import Updater
 from ..precision.layout import add_memory_advice
 from ..precision.manager import parameters_of
+from ..watch.change import Change
 from . import arguments, explain
 from .aftermath import Aftermath
 from .compiler import Compiler
 from .context import promises_of
-from .edits import EditWatcher
 from .fallback import Fallback
 from .guard import Guard
 from .inspector import Inspector
@@ -35,6 +34,8 @@ from .modes import resolve_modes
 from .side_by_side import move_frozen_weights
 from .trial import Parts, Source
 from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
+from .watcher import Watcher
+from .widths import Widths
 from .window import Result, Window, active_loader_has_ended
 
 T = TypeVar("T")
@@ -97,20 +98,20 @@ class Step:
         if self._compiler is not None and not reducer.is_sharded:
             self._compiler.rewrites_layers = True
             move_frozen_weights(model, set(parameters_of(all_optimizers)))
-        self._edits = EditWatcher(loss_fn, model, loop.precision, self._optimizers, all_optimizers, captures.on)
-        self._inspector = inspector = Inspector(self._micro_batch, window, self._edits.python_state, self.run_aside)
+        self._watcher = Watcher(loss_fn, model, loop.precision, self._optimizers, all_optimizers)
+        self._inspector = inspector = Inspector(self._micro_batch, window, self._watcher.python_state, self.run_aside)
         self._graphs = Runner(self.stats)
         if captures.on:
             rehearse = inspector.rehearse if compiles.on else None
             self._graphs = Graphs(device, captures.required, self.stats, where, rehearse, inspector.written_state)
         functions = [loss_fn, *([prepare_batch] if prepare_batch else [])]
-        parts = Parts(accelerator, self._micro_batch, window, self._edits, self.run_aside, functions)
+        parts = Parts(accelerator, self._micro_batch, window, self._watcher, self.run_aside, functions)
         modes = {FastPath.COMPILE: compiles, FastPath.CAPTURE: captures}
         expected = {path for path, mode in modes.items() if mode.on}
         expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).is_the_chunked_loss else set()
         self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
         self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
-        self._dropped = frozenset[FastPath]()
+        self._widths, self._dropped = Widths(parts), frozenset[FastPath]()
         self._skips, self._has_surveyed = SkipCounter(), False
         self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
@@ -151,13 +152,13 @@ class Step:
         guard = self._guard
         if self._compiler is not None and not self._has_surveyed:
             with torch.inference_mode(False), selected(guard.selection):  # this builds the optimizers' buffers
-                self._follow_edits()  # so that training can use what this compiles
+                self._follow_changes()  # so that training can use what this compiles
         used: set[FastPath] = set()
 
         def run(dropped: frozenset[FastPath]) -> WeightedLoss:
             prepared = self._prepared(shallow_copy(batch), selection := Selection(dropped, used), loss_fn)
             with selected(selection):
-                return self._micro_batch.evaluate(prepared, loss_fn, self._edits.python_state)
+                return self._micro_batch.evaluate(prepared, loss_fn, self._watcher.python_state)
 
         try:
             return run(guard.selection.dropped)
@@ -184,6 +185,7 @@ class Step:
         return self._guard.last
 
     def _on_device(self, batch: Batch) -> Batch:
+        batch = with_its_layout(batch)
         if self._accelerator.device_placement and (device := self._window.device).type != "cpu":
             return map_tensors(lambda tensor: moved(tensor, device), batch)
         return batch
@@ -195,14 +197,14 @@ class Step:
         """
         prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
         model, own = self._micro_batch.model, Selection(selection.dropped)
-        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)), True)
+        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
         try:
             with selected(own):
                 batch = prepare(model, batch)
         finally:
             selection.used.update(own.used)
         if not own.used:
-            self._source = Source(shallow_copy(batch), self._on_device, False)
+            self._source = Source(shallow_copy(batch), self._on_device)
         return self._on_device(batch)
 
     def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
@@ -225,7 +227,7 @@ class Step:
         """Get the window ready for a micro-batch. It may be called twice."""
         self._follow_the_guard()
         with selected(self._guard.selection):
-            self._follow_edits()
+            self._follow_changes()
             all_stores = (optimizer.store for optimizer in self._loop.optimizers)
             self._window.open(self._accelerator.gradient_state.num_steps, all_stores, self._micro_batch.is_direct)
 
@@ -247,6 +249,8 @@ class Step:
                     self._open()
                     with selected(guard.selection):
                         batch = source.prepare(shallow_copy(source.batch))
+            if graphs.records:
+                batch = self._widths.rounded(batch, guard.selection.dropped)
             self._accelerator.gradient_state.sync_gradients = last
             # A whole window is kept only if it may be skipped: in fp16, or after a skip.
             may_be_skipped = self._skips.in_a_row > 0 or window.loss_scale.is_dynamic
@@ -255,7 +259,7 @@ class Step:
                 loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
         finally:
             ran_python, micro_batch.ran = micro_batch.ran, False
-            counter = self._edits.python_state.settle() if ran_python else None
+            counter = self._watcher.python_state.settle() if ran_python else None
         micro_batch.window_is_whole = True
         if counter is not None and self.stats.captures > captures:
             graphs.note_counter(counter)
@@ -275,24 +279,26 @@ class Step:
     def _pause(self, callback: Callable[[], None]) -> None:
         self._graphs.pause(callback)
 
-    def _follow_edits(self) -> None:
-        if (change := self._edits.change()) and (self._micro_batch.verified or self._guard.last):
+    def _follow_changes(self) -> None:
+        if (change := self._watcher.change()) and (self._micro_batch.verified or self._guard.last):
             self._guard.schedule.note_change(change.subject)
             self._fallback.history.forget()
         if change or not self._has_surveyed:
-            self._micro_batch.survey(self._edits.python_state, self._shielded_weights())
+            state = self._watcher.python_state
+            self._micro_batch.survey(state, self._shielded_weights())
+            self._graphs.would_skip_users_code = bool(state.added_code)
+            self._widths.forget()
             self._has_surveyed = True
-        if change is not None or not self._window.is_captured:  # only a captured step watches the hooks
-            self._micro_batch.follow_hooks()
         self._graphs.note_change(change)
 
     def _shielded_weights(self) -> list[Tensor]:
         """The trainable weights whose `grad` a micro-batch leaves as it was."""
-        return self._edits.other_weights()
+        return self._watcher.other_weights()
 
     def _update(self) -> tuple[Tensor, Tensor]:
         window, aftermath, guard = self._window, self._aftermath, self._guard
         compiler = None if FastPath.COMPILE in self._dropped else self._compiler
+        touched = window.touched
         try:
             may_wait = aftermath.may_wait(window.device)
             # After a check, what the other processes dropped must be known before the next micro-batch.
@@ -307,7 +313,8 @@ class Step:
         rate = self._optimizers[0].param_groups[0].get("lr")
         self.learning_rate = float(rate) if isinstance(rate, Tensor) else rate  # a scheduler writes to a tensor
         window.reducer.after_update()
-        aftermath.follow(outcome)
+        with window.showing(touched if self.schedulers else [0] * len(touched)):
+            aftermath.follow(outcome)
         if self._compiler is not None:
             self._compiler.check()
         return outcome.grad_norm, outcome.skipped

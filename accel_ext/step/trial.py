@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._swap import Swap, swapped
+from ..capture.audit import tensors_in
 from ..capture.inputs import Unrepeatable, map_tensors, signature
 from ..capture.snapshot import Snapshot
 from ..capture.undo import Undo, random_state, undone
-from ..check import sample
 from ..check.checker import Inconclusive
 from ..check.comparison import TOLERANCES, Measurement
 from ..errors import in_one_line
 from ..fast_paths import PLAIN, CannotCheck, FastPath, Selection, selected
 from ..optim.gradients import FlatGradients
 from . import lean
-from .edits import EditWatcher
 from .microbatch import MicroBatch
 from .types import Batch
+from .watcher import Watcher
 from .window import Window
 
 # The plain model holds its logits about three times over. A GPU may refuse an allocation, but a CPU ends the process.
@@ -39,7 +39,6 @@ class Source(NamedTuple):
 
     batch: Batch
     prepare: Callable[[Batch], Batch]
-    unpads: bool
 
 
 class Parts(NamedTuple):
@@ -48,7 +47,7 @@ class Parts(NamedTuple):
     accelerator: Accelerator
     micro_batch: MicroBatch
     window: Window
-    edits: EditWatcher
+    watcher: Watcher
     run_aside: Callable[[Callable[[], Any]], Any]
     user_functions: Sequence[Callable[..., Any]]  # the loss and `prepare_batch`
 
@@ -92,18 +91,14 @@ class Trial:
         self._parts, self._window, self._micro_batch = parts, parts.window, parts.micro_batch
         self._gradients = [g for store in parts.window.stores if isinstance(g := store.gradients, FlatGradients)]
         weights = [weight for gradients in self._gradients for weight in gradients.parameters]
-        self._state, hooks = parts.edits.python_state, _compat.hooks_of(parts.edits.python_state.modules)
+        self._state = parts.watcher.python_state
         # Our own losses on a library's modules write to nothing but buffers, so their operators need no watching.
-        self.runs_users_code = bool(hooks) or not self._micro_batch.runs_only_known_code
+        self.runs_users_code = bool(self._state.hooks) or not self._micro_batch.runs_only_known_code
         if self.runs_users_code or len(parts.user_functions) > 1:
-            self._state = self._state.including([*parts.user_functions, *hooks])
+            self._state = self._state.including(parts.user_functions)
         self._refuse_what_cannot_be_undone(source.batch, weights)
 
-        self._source, self._batch = source, source.batch
-        self._selection = Selection(hides_labels=not (as_it_is or source.unpads))
-        if source.unpads and not as_it_is:  # so it is a language model's batch, in which -100 is understood
-            self._batch = sample.with_few_labels(source.batch)
-            self._selection = Selection(all_labels=sample.labels_of(source.batch))
+        self._source, self._selection = source, Selection(hides_labels=not as_it_is)
         self._dropout = [] if as_it_is else _without_dropout(self._state.modules)
         names: dict[Tensor, str] = {p: name for root in self._state.roots for name, p in root.named_parameters()}
         self.layers = [names.get(weight, "").rpartition(".")[0] or "the model" for weight in weights]
@@ -148,7 +143,7 @@ class Trial:
         """All that could get a gradient, and that the step does not update."""
         reached = (*self._state.tensors(), *(p for root in self._state.roots for p in root.parameters()))
         loose = (x for x in reached if x.requires_grad and self._window.place_of(x) is None)
-        return list(dict.fromkeys([*self._parts.edits.other_weights(), *loose]))
+        return list(dict.fromkeys([*self._parts.watcher.other_weights(), *loose]))
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -209,13 +204,15 @@ class Trial:
             for gradients in () if self._window.overwrites else self._gradients:
                 gradients.zero()
             with undone(self._undo, self._state, device):
-                batch = self._source.prepare(map_tensors(Tensor.clone, self._batch))
+                batch = self._source.prepare(map_tensors(Tensor.clone, self._source.batch))
                 with (
                     self._micro_batch.with_settings(self._dropout),
                     self._undo if is_plain and self.runs_users_code else contextlib.nullcontext(),
                 ):
-                    loss = self._micro_batch(batch)[0]
+                    loss, metrics, _ = self._micro_batch(batch)
                 draws = b"".join(state.numpy().tobytes() for state in random_state(device))
-            return Measurement(float(loss), self._window.sketch() / float(self._window.scale), draws)
+            results = [x.to("cpu", copy=True) for x in tensors_in(loss, self._micro_batch.last_weight, metrics)]
+            self._micro_batch.last_weight = None  # it may lie in the graphs' memory
+            return Measurement(float(loss), self._window.sketch() / float(self._window.scale), draws, results)
 
         return self._parts.run_aside(run)

@@ -208,6 +208,18 @@ class Window:
         self._close()
         return Outcome(status[0], status[1].bool(), read, is_unread)
 
+    @contextlib.contextmanager
+    def showing(self, touched: list[int]) -> Iterator[None]:
+        """Just after an update. The schedule of an optimizer such as Adafactor asks which weights have a gradient."""
+        shown = [(s.gradients, mask) for s, mask in zip(self.stores, touched, strict=True) if mask and s.fused is None]
+        for gradients, mask in shown:
+            gradients.show(mask)
+        try:
+            yield
+        finally:
+            for gradients, _ in shown:
+                gradients.show(0)
+
     def _needs_no_result(self, store: Store, touched: int) -> bool:
         """Its update runs on the device, and every parameter that may have had one shows its state already."""
         mask = touched if self.reducer.processes == 1 else (1 << len(store.parameters)) - 1

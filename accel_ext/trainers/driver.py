@@ -11,6 +11,7 @@ from ..errors import CaptureError
 from ..optim.store import why_not_fused
 from ..step.summed import SummedStep
 from . import dtypes, obstacles, overrides
+from .as_loaded import AsLoaded
 from .compute_loss import ComputeLoss, Count
 from .next_token import NextTokenLoss, is_causal_lm, why_not_next_token
 
@@ -21,12 +22,12 @@ class Driver:
     """It takes the first of three ways that gives the trainer's own run: a step with `NextTokenLoss`, a step with
     `ComputeLoss`, or no step. What it meets later can move it down that list."""
 
-    def __init__(self, trainer: Any, compile: bool | None, capture: bool | None, check: bool) -> None:
+    def __init__(self, trainer: Any, compile: bool | None, capture: bool | None, check: bool, loaded: AsLoaded) -> None:
         for name, value in (("compile", compile), ("capture", capture)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True, False or None, not {value!r}.")
         self._trainer, self._compile, self._capture = trainer, compile, capture
-        self._check = check
+        self._check, self._loaded = check, loaded
         self._weights: list[Tensor] = []
         self._trainable: list[bool] = []
         self.step: SummedStep | None = None
@@ -107,7 +108,7 @@ class Driver:
         if (trainable := list(map(_requires_grad, self._weights))) == self._trainable:
             return
         self._trainable = trainable
-        dtypes.give_masters_to_thawed(trainer)
+        dtypes.give_masters(trainer, self._loaded)
         if self.step is not None and (reason := obstacles.in_the_optimizer(trainer)):
             self.fall_back(reason)
 
@@ -143,7 +144,7 @@ class Driver:
         """
         assert self.step is not None
         step, limit = self.step, self._wanted_norm()
-        settles = limit != self._max_grad_norm or overrides.has_gradient_callbacks(self._trainer)
+        settles = limit != self._max_grad_norm or overrides.may_read_gradients(self._trainer)
         norm = step.settle(limit) if settles else torch.empty((), device=self._trainer.args.device)
 
         def update() -> None:

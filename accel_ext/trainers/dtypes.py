@@ -1,19 +1,16 @@
 """Keeping the precision policy out of the way of a script that was written without it."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import accelerate
-import torch
 from accelerate.utils import DynamoBackend
-from torch import nn
 
 from .._swap import Swap
-from ..precision import compact, writes
+from ..precision import compact
 from ..precision.policy import HALF_DTYPES
 from ..step.arguments import foreign_engine
+from .as_loaded import AsLoaded
 
 
 def _lacks_masters(trainer: Any) -> bool:
@@ -49,25 +46,15 @@ def caution(trainer: Any) -> str | None:
     )
 
 
-def give_masters_to_thawed(trainer: Any) -> None:
-    """A weight that was frozen when training began is stored in half."""
+def give_masters(trainer: Any, loaded: AsLoaded) -> None:
+    """To the half weights of a model that has been prepared: those that were frozen, or all after an earlier run."""
     if _lacks_masters(trainer) and not (trainer.is_fsdp_enabled or _is_replicated(trainer)):
+        loaded.unround_thawed()
         trainer.accelerator.prepare_model(trainer.model_wrapped)
 
 
-def as_loaded(accelerator: accelerate.Accelerator) -> list[Swap]:
+def for_evaluation(accelerator: accelerate.Accelerator) -> list[Swap]:
     """Swaps under which evaluation prepares a model as stock does. A script that never trains needs no masters."""
     if accelerator.state.dynamo_plugin.backend != DynamoBackend.NO or accelerator.is_fsdp2:
         return []  # the model gets a wrapper, and `train` will not prepare it again
     return [(accelerator, "prepare_model", functools.partial(accelerate.Accelerator.prepare_model, accelerator))]
-
-
-@contextlib.contextmanager
-def frozen_weights_widened_afterwards(model: nn.Module | None) -> Iterator[None]:
-    """Those that were loaded in fp32. Merging an adapter into a half weight would round much of it away."""
-    loaded_in_fp32 = [p for p in model.parameters() if p.dtype == torch.float32] if model is not None else []
-    yield
-    for parameter in loaded_in_fp32:
-        if parameter.dtype in HALF_DTYPES and not compact.is_compact(parameter):
-            writes.unwatch(parameter)
-            parameter.data = parameter.data.float()

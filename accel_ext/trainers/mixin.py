@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from .._swap import swapped
 from ..accelerator import Accelerator
-from ..precision.policy import PrecisionPolicy
+from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from ..step.arguments import foreign_engine
 from ..step.step import Step
 from . import dtypes, overrides, saving
+from .as_loaded import AsLoaded
 from .compute_loss import Count
 from .driver import Driver
 
@@ -67,7 +68,9 @@ class StepMixin(_Base):
         check: bool = True,
         **kwargs: Any,
     ) -> None:
-        self._accel_ext_driver, self._accel_ext_policy = Driver(self, compile, capture, check), precision_policy
+        self._accel_ext_policy = precision_policy
+        self._accel_ext_loaded = AsLoaded(restores_frozen=getattr(precision_policy, "frozen_dtype", "auto") == "auto")
+        self._accel_ext_driver = Driver(self, compile, capture, check, self._accel_ext_loaded)
         self._accel_ext_filters_losses = False
         super().__init__(*args, **kwargs)
 
@@ -78,11 +81,45 @@ class StepMixin(_Base):
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator, self._accel_ext_policy)
 
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As stock. `resume_from_checkpoint=True` passes over a checkpoint that was never finished."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = saving.newest_complete_checkpoint(self.args.output_dir)
+        loaded, on_train_end = self._accel_ext_loaded, self.callback_handler.on_train_end
+
+        def restore_first(*args: Any, **kwargs: Any) -> Any:
+            self._accel_ext_driver.finish()
+            loaded.restore()
+            return on_train_end(*args, **kwargs)
+
+        self._note_dtypes(self.model)
+        try:
+            with swapped([(self.callback_handler, "on_train_end", restore_first)]):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            loaded.restore()
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        """As stock."""
+        model = super().call_model_init(*args, **kwargs)
+        if getattr(self, "is_in_train", False):
+            self._note_dtypes(model)
+        return model
+
+    def _note_dtypes(self, model: nn.Module) -> None:
+        if not (foreign_engine(self.accelerator) or self.is_fsdp_enabled):  # they replace the weights
+            self._accel_ext_loaded.note(model)
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if line := dtypes.caution(self):
             self._accel_ext_driver.tell(line)
+        loaded = self._accel_ext_loaded
+        loaded.keep_frozen_weights(self.model, AUTOCAST_DTYPES.get(self.accelerator.mixed_precision))
+        if self.model_wrapped is not self.model:  # the trainer takes it for prepared
+            dtypes.give_masters(self, loaded)
         with swapped(dtypes.without_masters(self)):
             model, loader = super()._prepare_for_training(*args, **kwargs)
+        loaded.resume_masters(self.model)
         self._accel_ext_driver.start()
         if self._leaves_batches_on_the_host() and isinstance(loader, DataLoaderShard):
             loader.device = None
@@ -98,11 +135,10 @@ class StepMixin(_Base):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         driver = self._accel_ext_driver
         driver.step = None  # an earlier run's, whose buffers would take room
-        with dtypes.frozen_weights_widened_afterwards(self.model if self._accel_ext_policy is None else None):
-            try:
-                return super()._inner_training_loop(*args, **kwargs)
-            finally:
-                driver.finish()
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            driver.finish()
 
     # Training
 
@@ -152,19 +188,22 @@ class StepMixin(_Base):
         evaluate, step = functools.partial(super().evaluation_loop, *args, **kwargs), self._accel_ext_driver.step
         if self.is_in_train:
             return evaluate() if step is None else step.run_aside(evaluate, may_repeat=False)
-        with swapped(dtypes.as_loaded(self.accelerator) if self._accel_ext_policy is None else []):
+        with swapped(dtypes.for_evaluation(self.accelerator) if self._accel_ext_policy is None else []):
             return evaluate()
 
     # Files
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        ours = self.args.should_save and not foreign_engine(self.accelerator) and saving.has_masters(self.model)
-        if ours and state_dict is None:
+        is_ours = self.args.should_save and not (foreign_engine(self.accelerator) or self.is_fsdp_enabled)
+        if is_ours and state_dict is None:  # safetensors refuses weights that are slices of one buffer
             state_dict = self.accelerator.get_state_dict(self.model)
         with swapped([(self.args, "logging_nan_inf_filter", True)] if self._accel_ext_filters_losses else []):
             super()._save(output_dir, state_dict=state_dict)
-        if ours:
-            saving.declare_masters(self.model, output_dir or self.args.output_dir)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save:  # an earlier run's folder of this name is about to be half overwritten
+            saving.mark_incomplete(self._get_output_dir(trial=trial), self.state.global_step)
+        super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
         with saving.without_remainders(self.optimizer):

@@ -12,18 +12,16 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from .. import _compat
 from .._swap import swapped
 from ..causal_lm.calling import inspect_model
-from ..causal_lm.chunked import IGNORED
 from ..causal_lm.loss import causal_lm_loss, next_token_loss
 from ..causal_lm.probe import leaving_no_trace
-from ..causal_lm.unpadding import unpad
+from ..causal_lm.unpadding import unpad_keeping
+from ..check.sample import IGNORED, OFFSETS
 from ..step.context import promises_of, promising
 from ..step.types import StepOutput, WeightedLoss
 from . import neftune, overrides
 from .compute_loss import Count, accumulation_factor
 
 _DIVISOR = "loss_divisor"
-# A flattening collator says again with these what its `position_ids` say.
-_OFFSETS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 _UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
 
 
@@ -52,8 +50,6 @@ def why_not_next_token(trainer: Any) -> str | None:
     model = inspect_model(trainer.model)
     if model.inner is None:
         return "the model has a learnt prompt, or no output embeddings"
-    if any(map(_compat.has_forward_hooks, (model.root, model.inner, model.inner.get_output_embeddings()))):
-        return "a forward hook may read the logits"
     return model.able.why_not_chunked or None
 
 
@@ -75,7 +71,7 @@ def _loss(with_entropy: bool, model: nn.Module, batch: Mapping[str, Any]) -> Wei
     with neftune.own_noise_off(embedding):
         batch = known.shortened(batch)  # the noise too
     with neftune.adding(embedding, batch.get(neftune.NOISE)):
-        result = next_token_loss(model, batch, batch.get(_DIVISOR), with_entropy)
+        result = next_token_loss(known, batch, batch.get(_DIVISOR), with_entropy)
     assert isinstance(result.weight, Tensor)
     counts = {"labels": result.weight, "divisor": batch.get(_DIVISOR, result.weight)}
     return WeightedLoss(result.loss, None, result.metrics | counts)
@@ -83,9 +79,7 @@ def _loss(with_entropy: bool, model: nn.Module, batch: Mapping[str, Any]) -> Wei
 
 def _unpadded(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     with neftune.own_noise_off(inspect_model(model).inner.get_input_embeddings()):
-        result: Any = unpad(model, batch)
-    result.pop("example_ends", None)  # the number of examples would multiply the shapes
-    return result
+        return unpad_keeping((_DIVISOR, neftune.NOISE), model, batch)
 
 
 class NextTokenLoss:
@@ -111,11 +105,11 @@ class NextTokenLoss:
         if not isinstance(inputs, Mapping) or not all(name in inputs for name in ("input_ids", "labels")):
             return "the batches have no input_ids or no labels"
         positions, mask, ids = inputs.get("position_ids"), inputs.get("attention_mask"), inputs["input_ids"]
-        if others := sorted(inputs.keys() - _UNDERSTOOD - (set() if positions is None else _OFFSETS)):
+        if others := sorted(inputs.keys() - _UNDERSTOOD - set(() if positions is None else OFFSETS)):
             return f"the batches have {', '.join(others)}"
-        if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - _OFFSETS):
+        if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - OFFSETS):
             return "the batches do not have one value for each token"
-        able, is_packed = self._model.able, positions is not None and mask is None
+        able, is_packed = inspect_model(self._trainer.model).able, positions is not None and mask is None
         # TRL's `compute_loss` talks to the other processes, so what one batch happens to hold must not decide the way.
         in_unison = self._is_trls and self._trainer.accelerator.num_processes > 1
         longest = math.inf if in_unison else ids.shape[1]
@@ -154,7 +148,7 @@ class NextTokenLoss:
         return self._trainer.accelerator.num_processes if covers_all else 1
 
     def batch(self, inputs: Mapping[str, Any], count: Count) -> Mapping[str, Any]:
-        batch = {name: value for name, value in inputs.items() if name not in _OFFSETS}
+        batch = {name: value for name, value in inputs.items() if name not in OFFSETS}
         return batch | neftune.draw_noise(self._embedding, inputs["input_ids"]) | self._divisor(count)
 
     def factor(self, count: Count) -> float:

@@ -7,16 +7,12 @@ from typing import Any
 import transformers
 
 from .. import _compat
+from ..watch.user_code import home_of as _home
 
 TRANSFORMERS, TRL_SFT = "transformers.trainer", "trl.trainer.sft_trainer"
 _OURS = "accel_ext.trainers.mixin"
 # All that the `training_step` of most TRL trainers mentions.
 _PASSES_THROUGH = {"maybe_activation_offload_context", "super", "training_step"}
-
-
-def _home(function: Callable[..., Any]) -> str:
-    """The module whose code this is. `__module__` would not do, as `functools.wraps` copies it."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _versions(trainer: Any, name: str) -> list[Callable[..., Any]]:
@@ -63,9 +59,10 @@ def has_the_librarys_forward(model: Any) -> bool:
     return all(name.startswith("transformers.") for name in (owner.__module__, _home(inspect.unwrap(inner.forward))))
 
 
-def has_gradient_callbacks(trainer: Any) -> bool:
-    """Whether a callback runs just before or after the update, where it can see and change the gradients."""
-    return any(
+def may_read_gradients(trainer: Any) -> bool:
+    """Whether code runs just before or after the update that could see the gradients, as Adafactor's schedule does."""
+    scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    return not type(scheduler).__module__.startswith("torch.") or any(
         getattr(getattr(callback, event, None), "__func__", None) is not getattr(transformers.TrainerCallback, event)
         for callback in trainer.callback_handler.callbacks
         for event in ("on_pre_optimizer_step", "on_optimizer_step")

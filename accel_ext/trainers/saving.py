@@ -1,29 +1,19 @@
-"""Making a trainer's files the same whatever the layout of the master weights."""
+"""Making a trainer's files the same whatever the layout of the master weights, and safe to resume from."""
 
 import contextlib
-import copy
+import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ..optim.compact_hooks import REMAINDER
 from ..precision import compact
-
-
-def has_masters(model: nn.Module) -> bool:
-    return any(compact.is_compact(p) or (p.requires_grad and p.dtype == torch.float32) for p in model.parameters())
-
-
-def declare_masters(model: Any, folder: str) -> None:
-    """transformers saves the dtype of the first weight, and would round every master to that as it loads them."""
-    if isinstance(model, PreTrainedModel) and model.dtype != torch.float32 and not hasattr(model, "peft_config"):
-        config = copy.deepcopy(model.config)
-        for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-            part.dtype = torch.float32
-        config.save_pretrained(folder)
 
 
 def widen_adapters(model: nn.Module) -> None:
@@ -44,3 +34,24 @@ def without_remainders(optimizer: Any) -> Iterator[None]:
         if getattr(optimizer, "is_compact", False):
             stack.enter_context(optimizer.optimizer.register_state_dict_post_hook(_drop_remainders))
         yield
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    """The trainer's state is written last."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def newest_complete_checkpoint(folder: str) -> str:
+    numbered = {path.name.rpartition("-")[2]: path for path in Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*")}
+    for number in sorted(filter(str.isdecimal, numbered), key=int, reverse=True):
+        if _is_complete(numbered[number]):
+            return os.fspath(numbered[number])
+    raise ValueError(f"No valid checkpoint found in output directory ({folder})")
+
+
+def mark_incomplete(folder: str, step: int) -> None:
+    Path(folder, f"{PREFIX_CHECKPOINT_DIR}-{step}", TRAINER_STATE_NAME).unlink(missing_ok=True)

@@ -151,14 +151,14 @@ def install() -> None:
         fault = trial(*args)
         return None if fault and "differs" in fault else fault
 
-    kernel_trial, real_probe = joined_attention.disagreement, probe._probe
+    kernel_trial, real_probe = joined_attention.disagreement, probe.probe
 
     def runs_only(*args: Any) -> str | None:
         fault = kernel_trial(*args)
         return None if fault and "differs" in fault else fault
 
     def assumed(root: Any, model: Any, device: Any) -> probe.Abilities:
-        dtype, rule = real_probe(root, model, device).dtype, probe._candidate_rules(model.config)[-1]
+        dtype, rule = real_probe(root, model, device).dtype, probe._candidate_rules(model)[-1]
         with probe.leaving_no_trace(root, device):
             joins = probe._kernel_works(model.config, dtype, device)
         return probe.Abilities(rule, "", attention.can_serve(model), True, joins=joins, dtype=dtype)
@@ -168,7 +168,7 @@ def install() -> None:
         (CachingAutotuner, "precompile", _build),
         (CachingAutotuner, "run", _launch),
         # These compare values.
-        (probe, "_probe", assumed),
+        (probe, "probe", assumed),
         (block_attention, "_disagreement", builds_only),
         (joined_attention, "disagreement", runs_only),
         (Reading, "is_conclusive", True),

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from accel_ext import PrecisionPolicy, trainers
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.precision import bridges
+from accel_ext.watch.modules import ModuleWatch
 from tests.support import CAPTURE, MODES, accelerator_on, own_loss, tiny_lm, token_batches
 from tests.trainers.support import trainer_of
 
@@ -103,10 +103,10 @@ def test_the_training_kernel_takes_the_calls_that_it_can(load):
     for each in (model.train(), copy.deepcopy(model).eval()):
         assert torch.equal(each.model.norm(x.bfloat16()), 2 * plain(x.bfloat16()))
         assert torch.equal(each.model.norm(x), plain(x))
-    assert all(map(bridges.has_own_forward, model.model.modules()))  # or there would be no half copies
+    assert not ModuleWatch([model]).users_forwards()  # or batches would keep their padding
     norm = model.model.norm
     norm.forward = functools.wraps(norm.forward)(lambda x: x)
-    assert not bridges.has_own_forward(norm)
+    assert list(ModuleWatch([model]).users_forwards()) == [norm]
 
 
 def test_a_forward_of_the_users_own_is_kept(load):

@@ -8,7 +8,6 @@ from accel_ext import DivergenceError
 from accel_ext.step import aftermath
 from tests.support import MODES, accelerator_on, assert_same, mlp, mse, poisoned, regression_batches
 
-
 SCHEDULES = {
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: 1 / (1 + n)),
     "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 20),  # it changes the betas too
@@ -32,7 +31,9 @@ def test_the_run_is_the_same_whatever_the_loop_does_after_a_skip(
 ):
     def run(late):
         options = {"mixed_precision": precision, "gradient_accumulation_steps": accumulation}
-        model, optimizer, scheduler, step = start(monkeypatch, late, schedule, device, mode, mse, in_the_step, **options)
+        model, optimizer, scheduler, step = start(
+            monkeypatch, late, schedule, device, mode, mse, in_the_step, **options
+        )
         step._accelerator.scaler and step._accelerator.scaler.load_state_dict(
             step._accelerator.scaler.state_dict() | {"scale": 64.0}
         )

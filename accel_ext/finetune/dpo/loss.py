@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import WeightedLoss
-from ...causal_lm import sequence_logprobs, unpad
+from ...causal_lm import sequence_logprobs
+from ...causal_lm.unpadding import unpad_for_sums
 from ...data.loading import Batch
 from ...step.context import Promises, promising
 from ...step.types import LossFunction
@@ -36,7 +37,7 @@ def dpo_loss(
             compiles_itself=True,
             never_differentiates=True,
             is_finite_without_weight=True,
-            prepare_batch=unpad,
+            prepare_batch=unpad_for_sums,
         )
     )
     def loss(model: nn.Module, batch: Batch) -> WeightedLoss:

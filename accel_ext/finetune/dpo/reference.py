@@ -21,7 +21,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ... import DivergenceError, Step, WeightedLoss
-from ...causal_lm import unpad
+from ...causal_lm.unpadding import unpad_for_sums
 from ...data.cache import default_cache_dir
 from ...data.loading import Batch, in_groups
 from ...data.pairs import Pair, PairLoader
@@ -35,7 +35,7 @@ from .loss import side_logprobs
 
 _FORMAT = 1
 _CHECKSUM_BYTES = 32
-_SCORING = Promises(compiles_itself=True, never_differentiates=True, prepare_batch=unpad)
+_SCORING = Promises(compiles_itself=True, never_differentiates=True, prepare_batch=unpad_for_sums)
 
 
 @promising(_SCORING)

@@ -1,20 +1,20 @@
-"""Noticing what the user has frozen, moved, loaded or replaced between two calls of a step."""
+"""The one place where a step learns what the user has changed since its last call."""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..capture.change import Change
-from ..capture.python_state import PythonState
 from ..optim.prepared import PreparedOptimizer
 from ..precision.manager import PrecisionManager, parameters_of
+from ..watch.change import Change
+from ..watch.python_state import PythonState
 from .types import LossFunction
 
 _WEIGHTS = Change("which weights are trainable, or where they are stored")
 
 
-class EditWatcher:
-    """`all_optimizers` is Accelerate's live list. Hooks matter only to a graph, and are watched only if `captured`."""
+class Watcher:
+    """`all_optimizers` is Accelerate's live list."""
 
     def __init__(
         self,
@@ -23,10 +23,9 @@ class EditWatcher:
         precision: PrecisionManager,
         optimizers: Sequence[PreparedOptimizer],
         all_optimizers: Sequence[PreparedOptimizer],
-        captured: bool,
     ) -> None:
         self.python_state = PythonState(loss_fn, [model], lambda: precision.names)
-        self._precision, self._captured = precision, captured
+        self._precision = precision
         self._optimizers, self._all_optimizers = optimizers, all_optimizers
         self._stores = [optimizer.store for optimizer in optimizers]
         self._outline: tuple[int, ...] = ()
@@ -36,7 +35,7 @@ class EditWatcher:
         """Check the weights, bring the optimizers' buffers up to date, and say what is new since the last call."""
         precision = self._precision
         precision.check()
-        change = self.python_state.changed(hooks=self._captured)
+        change = self.python_state.changed()
         moved = precision.placement is not self._placement and precision.placement != self._placement
         for store in self._stores:
             store.refresh(moved or change is not None)

@@ -1,4 +1,4 @@
-"""The Python state that a graph bakes in, as far as it can be found from the loss function."""
+"""All the state that a loss can reach: its models, and the variables that it and the user's code in them name."""
 
 import contextlib
 import dis
@@ -8,8 +8,8 @@ import queue
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
-from operator import is_
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from operator import attrgetter, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,8 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from ..precision.compact import CompactParameter
+from ..precision.four_bit import scales_of
+from ..precision.quantised import is_packed
+from . import user_code
 from .change import Change
-from .module_state import SCALARS, ModuleState
+from .modules import SCALARS, ModuleWatch
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 64
@@ -28,6 +32,8 @@ _MODEL_LIBRARIES = ("transformers", "diffusers", "peft")
 _MAX_ARRAY = 16 << 20  # bytes; a larger one is taken for data that the loss only reads
 _CONTAINERS = (dict, list, deque, set)
 _CONSUMABLE = (Iterator, queue.Queue, random.Random, np.random.Generator, np.random.RandomState)
+_PLAIN = (Tensor, nn.Parameter, CompactParameter)
+_requires_grad = attrgetter("requires_grad")
 
 
 class _Variable(NamedTuple):
@@ -63,12 +69,22 @@ def _cell(name: str, cell: Any) -> _Variable:
     return _Variable(name, read, functools.partial(setattr, cell, "cell_contents"))
 
 
+def _is_ours(key: Any) -> bool:
+    """What we have found out about a module holds whether or not the run that found it is undone."""
+    return isinstance(key, str) and key.startswith("_accel_ext")
+
+
+def _remove_new(table: dict[Any, Any], known: Iterable[Any]) -> None:
+    for key in table.keys() - known:
+        if not _is_ours(key):
+            del table[key]
+
+
 def _refill(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
     if isinstance(saved, dict):
-        for key in container.keys() - saved.keys():
-            del container[key]
+        _remove_new(container, saved)
         for key, value in saved.items():
-            if key not in container or container[key] is not value:
+            if not _is_ours(key) and (key not in container or container[key] is not value):
                 container[key] = value
     elif len(container) != len(saved) or not all(map(is_, container, saved)):
         container.clear()
@@ -95,7 +111,7 @@ def _is_library(value: Any) -> bool:
 
 
 class PythonState:
-    """Finds closure variables, globals and attributes that `loss_fn` names, and the modules that it can reach."""
+    """`tracked` gives the parameters whose addresses something else checks."""
 
     def __init__(
         self, loss_fn: Callable[..., Any], models: Sequence[nn.Module], tracked: Callable[[], Container[Tensor]]
@@ -119,14 +135,40 @@ class PythonState:
         self._objects: list[dict[str, Any]] = []  # their attributes
         self.consumable: str | None = None  # a variable that `preserved` cannot put back
         self.roots: list[nn.Module] = []
+        self._parts = {part for model in self._models for part in model.modules()}.difference(self._models)
         self._visited: set[int] = set()
         self._attribute_names: set[str] = set()
         self._explore(self._loss_fn, "loss_fn", 0)
         for model in self._models:
             self._explore(model, "model", 1)
-        self._modules = ModuleState(self.roots, self.tensors(), self._tracked())
-        self.modules = self._modules.modules
+        self._survey_modules()
         self._values = [variable.read() for variable in self._variables]
+        self._survey_tensors()
+
+    def _survey_modules(self) -> None:
+        """The user's code inside the models may name more variables, and more modules."""
+        known = -1
+        while known < len(self.roots):
+            known, watch = len(self.roots), ModuleWatch(self.roots)
+            own = list(filter(user_code.has_users_class, watch.modules))
+            self.added_code = [*(hook.function for hook in watch.users_hooks()), *watch.users_forwards().values()]
+            self.hooks = [hook.function for hook in watch.hooks()]
+            for code in (*self.added_code, *filter(user_code.is_users, self.hooks), *(type(m).forward for m in own)):
+                self._explore(code, "a hook", 1)
+        self._modules, self.modules = watch, watch.modules
+        tables = (table for module in own for table in (vars(module), _compat.member_tables(module)[1]))
+        self._kept = [(table, key) for table in tables for key in table if key[0] != "_"]
+
+    def _survey_tensors(self) -> None:
+        members, tracked = [x for module in self.modules for x in _compat.own_tensors(module)], self._tracked()
+        self._untracked = [x for x in (*members, *self.tensors()) if x not in tracked and not x.is_sparse]
+        self._placement = self._current_placement()
+        # A graph reads these by address. Moving a model replaces them, even if its weights come back to the same place.
+        states = (getattr(x, "quant_state", None) for x in members if is_packed(x))
+        self._scales = [scales_of(state) for state in states if state is not None]
+
+    def _current_placement(self) -> tuple[list[int], list[bool]]:
+        return list(map(Tensor.data_ptr, self._untracked)), list(map(_requires_grad, self._untracked))
 
     def _watch(self, variable: _Variable, depth: int) -> None:
         self._variables.append(variable)
@@ -138,7 +180,7 @@ class PythonState:
             return
         self._visited.add(id(value))
         if isinstance(value, nn.Module):
-            self.roots.append(value)
+            self.roots += [value] if value not in self._parts else []
         elif isinstance(value, _CONTAINERS):
             self._containers.append(value)
         elif isinstance(value, _CONSUMABLE):
@@ -220,23 +262,24 @@ class PythonState:
             for v, then in pairs
             if type(now := v.read()) in (int, float) and now is not then and repr(now) != repr(then)
         )
-        counter = next(numbers, None) or self._modules.changed_setting()
+        counter, in_a_module = next(numbers, None), self._modules.accept_attributes()
         self._values = [variable.read() for variable in self._variables]
-        self._modules.settle()
-        return counter
+        return counter or in_a_module
 
-    def changed(self, hooks: bool) -> Change | None:
-        """What the user changed since the last step. Hooks matter only to a graph, and are slow to find."""
+    def changed(self) -> Change | None:
+        """What the user changed since the last micro-batch."""
         change = self._changed_variable()
-        if change is None and (subject := self._modules.changed() or (hooks and self._modules.changed_hooks())):
-            change = Change(subject)
+        if change is None and (differences := self._modules.differences()):
+            change = Change(str(next(iter(differences))))
+        if change is None and self._current_placement() != self._placement:
+            change = Change("where a tensor is stored")
         if change is not None:
             self.survey()
         return change
 
     def fingerprint(self) -> list[Any]:
         """A list that stays equal for as long as nothing that the loss reads or counts in is changed."""
-        values = [*(variable.read() for variable in self._variables), *self._modules.kept_values()]
+        values = [*(variable.read() for variable in self._variables), *(table.get(key) for table, key in self._kept)]
         return [_identity(value) for value in values]
 
     @contextlib.contextmanager
@@ -249,7 +292,7 @@ class PythonState:
         contents = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in containers]
         names = [(table, set(table)) for table in self._objects]
         members = (tensor for module in self.modules for tensor in _compat.own_tensors(module))
-        plain = (x for x in (*held, *members) if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
+        plain = (x for x in (*held, *members) if type(x) in _PLAIN and x.layout == torch.strided)
         memory = [(tensor, tensor.data) for tensor in plain if _compat.has_values(tensor)]
         arrays = [(x, x.copy()) for x in held if type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _MAX_ARRAY]
         try:
@@ -258,8 +301,7 @@ class PythonState:
             for items, saved in contents:
                 _refill(items, saved)
             for table, known in names:
-                for key in table.keys() - known:
-                    del table[key]
+                _remove_new(table, known)
             for tensor, data in memory:
                 if tensor.data_ptr() != data.data_ptr():
                     tensor.data = data

@@ -1,4 +1,4 @@
-"""A change to something that a graph has baked in."""
+"""A change to something that a probe, a compiled rewrite or a graph relies on."""
 
 from typing import NamedTuple
 

@@ -1,13 +1,13 @@
 """Asking whether hundreds of dicts or lists have changed, in the few microseconds that a replayed step can spare."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
-from operator import is_
+from itertools import chain, compress, count
+from operator import is_, ne
 from typing import Any
 
 from torch import Tensor
 
-from . import _compat
+from .. import _compat
 
 
 class DictWatch:
@@ -17,10 +17,14 @@ class DictWatch:
         self._dicts = list(dicts)
         self._versions = _compat.dict_versions(self._dicts)
 
-    def written(self) -> bool:
-        """Since it was last asked."""
+    def written(self) -> list[int]:
+        """The indices of those that may have been written to since it was last asked."""
         before, self._versions = self._versions, _compat.dict_versions(self._dicts)
-        return before != self._versions
+        if before == self._versions:
+            return []
+        if before[-1] > self._versions[-1]:  # see `dict_versions`
+            return list(range(len(self._dicts)))
+        return list(compress(count(), map(ne, before[:-1], self._versions)))
 
 
 class TensorLists:

@@ -1,0 +1,88 @@
+"""Which weights a loss really depends on.
+
+A compiled graph is one node to autograd. It gives a gradient of zeros to a weight that feeds only an output which the
+loss does not use. In eager mode that weight would get none, and so the optimizer would neither decay nor move it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.autograd.graph import get_gradient_edge
+
+from .. import _compat
+
+# Any other function of Python's might run a backward pass of its own, as reentrant checkpointing does, or communicate.
+_PLAIN_FUNCTIONS = ("torch._functorch.", "accel_ext.", "bitsandbytes.")
+_SOURCES = "accel_ext_sources"
+Edge = tuple[Any, int]  # a node of autograd's graph, and which of its outputs
+
+
+def _has_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _edge(tensor: Tensor) -> Edge:
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def _walk(tensor: Tensor, following: Callable[[Edge], Sequence[Edge]]) -> Iterator[Edge]:
+    seen, waiting = set(), [_edge(tensor)]
+    while waiting:
+        if (edge := waiting.pop())[0] is not None and edge not in seen:
+            seen.add(edge)
+            yield edge
+            waiting += following(edge)
+
+
+def leaves_of(loss: Tensor, really: bool = False) -> list[Any] | None:
+    """The autograd nodes that will each hand over one gradient. `None` if the graph may hide some.
+
+    With `really`, only those that eager mode would reach.
+    """
+
+    def following(edge: Edge) -> Sequence[Edge]:
+        return (
+            edge[0].metadata.get(_SOURCES, {}).get(edge[1], edge[0].next_functions)
+            if really
+            else edge[0].next_functions
+        )
+
+    nodes = dict.fromkeys(node for node, _ in _walk(loss, following))
+    if any(
+        kind and not kind.__module__.startswith(_PLAIN_FUNCTIONS) for kind in map(_compat.python_function_of, nodes)
+    ):
+        return None
+    return [node for node in nodes if hasattr(node, "variable")]
+
+
+def sources_of_outputs(graph: fx.GraphModule) -> dict[int, list[int]]:
+    """For each output of a traced graph that depends on only some of the inputs that need a gradient, their indices."""
+    values = map(_compat.traced_value, graph.graph.find_nodes(op="placeholder"))
+    inputs = {_edge(value): index for index, value in enumerate(values) if _has_gradient(value)}
+    returned: Any = graph.graph.output_node().args[0]
+    outputs: list[Any] = [_compat.traced_value(node) if isinstance(node, fx.Node) else None for node in returned]
+    result = {}
+    for index, output in enumerate(outputs if sum(map(_has_gradient, outputs)) > 1 else ()):
+        if _has_gradient(output) and _edge(output) not in inputs:
+            edges = list(_walk(output, lambda edge: () if edge in inputs else edge[0].next_functions))
+            ends = [edge for edge in edges if edge in inputs or not edge[0].next_functions]
+            # The trace cuts the way at a higher-order operator, and then any input may be behind it.
+            if all(edge in inputs for edge in ends) and len(ends) < len(inputs):
+                result[index] = [inputs[edge] for edge in ends]
+    return result
+
+
+def noting_sources(compiled: Callable[..., Any], sources: dict[int, list[int]]) -> Callable[..., Any]:
+    """`compiled`, which also leaves on its outputs what `leaves_of` needs to know."""
+
+    def call(*inputs: Any) -> Any:
+        edges = {out: [_edge(inputs[i]) for i in found if _has_gradient(inputs[i])] for out, found in sources.items()}
+        outputs = compiled(*inputs)
+        for index, found in edges.items():
+            if (node := outputs[index].grad_fn) is not None:
+                node.metadata.setdefault(_SOURCES, {})[outputs[index].output_nr] = found
+        return outputs
+
+    return call

@@ -1,0 +1,63 @@
+"""Padding the rows of an unpadded batch to one of a few widths, so that a few graphs serve them all.
+
+The user's loss sees those rows, and its result may depend on their width, as a mean over all positions does. So they
+keep their own width until a trial has shown that wider ones give the same loss, weight, metrics and gradients.
+"""
+
+from collections.abc import Hashable
+
+from ..capture.inputs import Unpadded, ragged_length
+from ..check.checker import is_a_fault
+from ..check.comparison import Measurement
+from ..fast_paths import CannotCheck, FastPath
+from .trial import Parts, Source, Trial
+from .types import Batch
+
+_MUCH_WIDER = 1.25
+_MOST_TRIALS = 4  # that show nothing
+_ROUNDING = 1e-5  # of a result of the forward pass, in which the model does the very same work
+_GRADIENT_ROUNDING = {"cpu": 1e-3, "cuda": 5e-2}  # a GPU adds with atomics in attention's backward
+
+
+class Widths:
+    """It keeps the trials' results for each kind of batch."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._verdicts: dict[Hashable, list[bool | None]] = {}  # `None` for a trial that showed nothing
+
+    def forget(self) -> None:
+        self._verdicts.clear()
+
+    def rounded(self, batch: Batch, dropped: frozenset[FastPath]) -> Batch:
+        """The prepared batch, with wider rows if that is known to change nothing."""
+        if not isinstance(batch, Unpadded) or ragged_length(batch) is None:
+            return batch
+        verdicts = self._verdicts.setdefault((frozenset(batch), tuple(batch.along_the_tokens())), [])
+        is_open = verdicts.count(None) == len(verdicts) < _MOST_TRIALS
+        if is_open and (wider := batch.widened(_MUCH_WIDER)).width >= _MUCH_WIDER * batch.width:
+            verdicts.append(self._agree(batch, wider, dropped))
+        return batch.widened() if True in verdicts else batch
+
+    def _measured(self, batch: Batch, dropped: frozenset[FastPath]) -> Measurement:
+        with Trial(self._parts, Source(batch, lambda same: same), as_it_is=True) as trial:
+            return trial.fast(dropped, trial.scales[-1])
+
+    def _agree(self, batch: Batch, wider: Batch, dropped: frozenset[FastPath]) -> bool | None:
+        try:
+            expected, found = self._measured(batch, dropped), self._measured(wider, dropped)
+        except Exception as error:
+            if not (isinstance(error, CannotCheck) or is_a_fault(error)):
+                raise
+            return False
+        if not (expected.is_finite and expected.sketch.any()):
+            return None
+        limit = _GRADIENT_ROUNDING[self._parts.window.device.type] * expected.sketch.norm()
+        return (
+            bool((found.sketch - expected.sketch).norm() <= limit)
+            and found.random_state == expected.random_state
+            and all(
+                ours.shape == theirs.shape and ours.allclose(theirs, _ROUNDING, equal_nan=True)
+                for ours, theirs in zip(found.results, expected.results, strict=True)
+            )
+        )
