@@ -203,6 +203,8 @@ def leaving_no_trace(root: nn.Module, device: torch.device) -> Iterator[None]:
         torch.compiler.set_stance("force_eager"),
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         swapped((module, "training", False) for module in root.modules()),
+        # Under checkpointing, activated LoRA leaves hooks for a backward pass that would never come.
+        swapped((m, "gradient_checkpointing", False) for m in root.modules() if "gradient_checkpointing" in vars(m)),
         swapped(without_repacking(root)),
         swapped(_compat.hooks_kept(list(root.modules()), lambda hook: not is_users(hook))),
     ):

@@ -97,7 +97,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
             if isinstance(state, dict) and "exp_avg" in state:
                 state.pop(compact_hooks.REMAINDER, None)  # saved in the compact layout
         if self.loop is not None and self.store.fused is not None:
-            self.store.fused.refresh()
+            self.store.refresh(weights_may_have_changed=False)  # a group may have been added
+            self.store.follow_hyperparameters(self.store.gradients.shown)
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()

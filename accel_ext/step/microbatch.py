@@ -83,11 +83,13 @@ class MicroBatch:
         self.ran = False  # a replay does not set it
         self.last_weight: Tensor | None = None  # on trial
         self.verified = False
+        self.models_differentiate = False  # in their forward pass, and a compiled backward pass can run only once
         self.window_is_whole = True  # false while a backward pass is half done
 
     @property
     def _compiler(self) -> Compiler | None:
-        return self._any_compiler if self._any_compiler is not None and use(FastPath.COMPILE) else None
+        may = self._any_compiler is not None and not self.models_differentiate
+        return self._any_compiler if may and use(FastPath.COMPILE) else None
 
     @property
     def _captured(self) -> bool:
@@ -106,7 +108,7 @@ class MicroBatch:
         """After a change to the models. `others` are the trainable parameters that this step does not update."""
         self._swaps = _module_swaps(state.modules)
         self._for_capture = [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
-        self._roots = state.roots
+        self._roots, self.models_differentiate = state.roots, state.models_differentiate
         self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
         self.direct.survey(state.modules, has_added_code=bool(state.added_code))

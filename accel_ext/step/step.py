@@ -357,6 +357,8 @@ class Step:
         mode, compiler = self._modes[0], self._compiler
         if FastPath.COMPILE in self._guard.selection.dropped:
             mode, compiler = mode._replace(why="it was at fault"), None
+        elif compiler is not None and self._micro_batch.models_differentiate:
+            mode, compiler = mode._replace(why="code in the model runs a backward pass of its own"), None
         lines = [
             *explain.compile_lines(mode, compiler, stats.compiles),
             *self._graphs.describe(self._modes[1].why),

@@ -147,14 +147,18 @@ class PythonState:
 
     def _survey_modules(self) -> None:
         """The user's code inside the models may name more variables, and more modules."""
-        known = -1
+        of_the_loss, self._attribute_names, known = self._attribute_names, set(), -1
         while known < len(self.roots):
             known, watch = len(self.roots), ModuleWatch(self.roots)
             own = list(filter(user_code.has_users_class, watch.modules))
             self.added_code = [*(hook.function for hook in watch.users_hooks()), *watch.users_forwards().values()]
-            self.hooks = [hook.function for hook in watch.hooks()]
-            for code in (*self.added_code, *filter(user_code.is_users, self.hooks), *(type(m).forward for m in own)):
+            for code in (*self.added_code, *(type(module).forward for module in own)):
                 self._explore(code, "a hook", 1)
+        self.models_differentiate = not self._attribute_names.isdisjoint({"grad", "backward"})
+        self._attribute_names |= of_the_loss
+        self.hooks = [hook.function for hook in watch.hooks()]
+        for hook in filter(user_code.is_users, self.hooks):
+            self._explore(hook, "a hook", 1)
         self._modules, self.modules = watch, watch.modules
         tables = (table for module in own for table in (vars(module), _compat.member_tables(module)[1]))
         self._kept = [(table, key) for table in tables for key in table if key[0] != "_"]

@@ -7,6 +7,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from accel_ext import WeightedLoss
+from accel_ext.capture.inputs import layout_of
 from accel_ext.causal_lm import (
     causal_lm_loss,
     enable_activation_checkpointing,
@@ -47,12 +48,17 @@ def batch_of(kind, seed=0, device="cpu", lengths=None):
     return {name: values.to(device) for name, values in batch.items()}
 
 
+def inner_of(batch):
+    """The batch that the model runs on."""
+    return layout.inner if (layout := layout_of(batch)) else batch
+
+
 def assert_same_loss(model, batch):
     theirs = loss_and_gradients(model, lambda: own_loss(model, batch))
     unpadded = unpad(model, batch)
     assert_same(loss_and_gradients(model, lambda: causal_lm_loss(model, unpadded).loss), theirs, 1e-5)
     assert causal_lm_loss(model, unpadded).weight == (batch["labels"][:, 1:] != -100).sum()
-    return unpadded
+    return inner_of(unpadded)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -131,11 +137,11 @@ def test_with_checkpointing_and_no_step_and_with_an_adapted_head():
     assert_same_loss(model, batch_of("left, first token labelled"))
 
 
-def test_a_label_added_afterwards_is_not_passed_over_quietly():
+def test_a_label_added_afterwards_counts():
     model = tiny_lm()
     batch = unpad(model, batch_of("left"))
-    batch["labels"] = batch["input_ids"]
-    assert causal_lm_loss(model, batch).loss.isnan() and token_logprobs(model, batch).isnan().any()
+    batch["labels"].copy_(batch["input_ids"])
+    assert_same(causal_lm_loss(model, batch).loss, own_loss(model, batch), 1e-5)
 
 
 def test_the_kernel_equals_a_dense_mask(device):
@@ -249,14 +255,13 @@ def test_a_new_size_costs_a_capture_and_no_compile(family, mode, loss_fn, induct
     assert step.stats.captures > 4 and step.stats.replays >= 22
 
 
-def test_a_loss_that_hands_the_joined_row_to_the_model_keeps_the_examples_apart():
+def test_a_loss_that_calls_the_model_itself_gets_the_padded_batch():
     reference, model, batches = tiny_lm(), tiny_lm(), ragged_batches(4)
     plain_loop(own_loss, reference, torch.optim.SGD(reference.parameters(), 0.1), batches)
     step = make_step(model, "capture", lambda model, batch: model(**batch).loss, prepare_batch=unpad)
     for batch in batches:
         step(batch)
     assert_same(model, reference, 1e-5)
-    assert model.config.use_cache
 
 
 def test_captured_equals_uncaptured_with_dropout():

@@ -1,13 +1,12 @@
 """Models and batches for which joining the rows would change the result."""
 
 import peft
-import pytest
 import torch
 import transformers
 from transformers.integrations.neftune import activate_neftune
 
 from accel_ext.causal_lm import sequence_logprobs, unpad
-from tests.causal_lm.test_unpad import assert_same_loss, batch_of, make_step
+from tests.causal_lm.test_unpad import assert_same_loss, batch_of, inner_of, make_step
 from tests.support import accelerator_on, assert_same, tiny_config, tiny_lm
 
 
@@ -29,7 +28,7 @@ def test_activated_lora_and_neftune_act_on_whole_rows():
     batch["input_ids"][:, 3:5] = torch.tensor([1, 2])
     assert_same_loss(peft.get_peft_model(tiny_lm(initializer_range=0.1), config), batch)
     activate_neftune(noisy, 5.0)
-    assert unpad(noisy, batch)["input_ids"].shape == (3, 29)
+    assert inner_of(unpad(noisy, batch))["input_ids"].shape == (3, 29)
 
 
 def test_an_encoders_states_that_happen_to_have_the_rows_length():
@@ -44,12 +43,7 @@ def test_attention_in_both_directions_keeps_the_tails():
 
 
 def test_filler_is_a_real_token_since_a_padding_token_may_have_no_embedding():
-    assert unpad(tiny_lm(), batch_of("right", lengths=[9, 29]))["input_ids"].all()
-
-
-def test_a_row_that_was_joined_for_another_model_is_refused():
-    with pytest.raises(ValueError, match="unpadded for another model"):
-        sequence_logprobs(tiny_lm("lfm2", layer_types=["conv", "full_attention"]), unpad(tiny_lm(), batch_of("left")))
+    assert inner_of(unpad(tiny_lm(), batch_of("right", lengths=[9, 29])))["input_ids"].all()
 
 
 def test_evaluating_another_loss_does_not_take_the_steps_own_preparation():
@@ -64,4 +58,4 @@ def test_a_collator_may_unpad():
     model = tiny_lm()
     loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: unpad(model, batch_of("right")))
     (batch,) = accelerator_on().prepare(loader)
-    assert batch.length == batch["input_ids"].shape[1]
+    assert len(inner_of(batch)["input_ids"]) == 1

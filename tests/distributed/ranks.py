@@ -247,6 +247,19 @@ def with_fsdp2(precision, **options):
     return accelerator
 
 
+def fsdp2_discards_a_window(precision):
+    def train(discards):
+        accelerator, model = with_fsdp2(precision, gradient_accumulation_steps=2), tiny_lm()
+        step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), **EAGER)
+        first, *rest = token_batches(3, device=DEVICE, seed=dist.get_rank())
+        if discards:
+            step(first)
+            step.discard_window()
+        return [step(batch) for batch in rest][-1].grad_norm
+
+    assert_same(train(discards=True), train(discards=False), 1e-6)
+
+
 def resumes_exactly(folder, make_accelerator, mode):
     def run(first):
         accelerator, model = make_accelerator(), tiny_lm(attention_dropout=0.1, tie_word_embeddings=True)
@@ -371,7 +384,7 @@ def checks(suite, folder):
         cases += [("eager", "bf16", True, True), ("compile", "bf16", True, False)]
         found = [partial(fsdp2_equals_one_process, *case) for case in cases]
         found += [partial(fsdp2_refuses_compact_masters), partial(fsdp2_stock_loop_skips_together)]
-        found += [partial(fsdp2_refuses_int8_moments)]
+        found += [partial(fsdp2_refuses_int8_moments), *(partial(fsdp2_discards_a_window, p) for p in ("no", "bf16"))]
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
     if suite == "ddp":

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.optimization import Adafactor, AdafactorSchedule
 
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
 from tests.support import MODES, accelerator_on, assert_same, own_loss, plain_loop, tiny_lm, token_batches
@@ -62,3 +63,21 @@ def test_a_loss_may_go_on_to_call_the_model_itself(attention):
     )
     assert_same(model, reference, 1e-5)
     assert model.config._attn_implementation == attention
+
+
+def test_a_prepared_schedule_advances_with_each_update():
+    accelerator, model = accelerator_on(gradient_accumulation_steps=3), tiny_lm()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, optimizer, schedule))
+    for batch in token_batches(2):
+        step.accumulate(batch)
+        step.update()
+    assert schedule.get_last_lr() == [0.025]
+
+
+def test_a_schedule_that_asks_which_weights_have_a_gradient():
+    accelerator, model = accelerator_on(), tiny_lm()
+    schedule = AdafactorSchedule(optimizer := Adafactor(model.parameters(), lr=None))
+    accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, optimizer), schedule)(token_batches(1)[0])
+    assert schedule.get_last_lr()[0] > 0 and all(p.grad is None for p in model.parameters())

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -40,6 +41,11 @@ def adapter():
     return {"peft_config": lora_config()}
 
 
+def activated_adapter():
+    start = make_tokenizer(MARKED).apply_chat_template(CHATS[0]["messages"], return_dict=False)[:2]
+    return {"peft_config": dataclasses.replace(lora_config(), task_type="CAUSAL_LM", alora_invocation_tokens=start)}
+
+
 CASES = {
     "padded": sft({"eval_strategy": "epoch", "pad_to_multiple_of": "auto"}, eval_dataset=CHATS, mode="capture"),
     "assistant only": sft({"assistant_only_loss": True}, mode="both"),
@@ -47,6 +53,7 @@ CASES = {
     "packed": sft({"packing": True, "per_device_train_batch_size": 2}, mode="capture"),
     "wrapped": sft({"packing": True, "packing_strategy": "wrapped", "per_device_train_batch_size": 2}),
     "padding-free": sft({"padding_free": True, "max_length": None, "assistant_only_loss": True}, mode="capture"),
+    "activated LoRA": sft({"max_steps": 2}, fresh=activated_adapter),
     "LoRA": sft({"neftune_noise_alpha": 5.0, "max_steps": 3}, fresh=adapter),
 }
 SFT = (trainers.SFTTrainer, trl.SFTTrainer)

@@ -1,0 +1,38 @@
+"""Seeded scripts, each with a family, a precision, a mode, a loss and what the user does between steps.
+
+`SCRIPTS=1000 pytest tests/plain/test_any_script.py` runs more of them.
+"""
+
+import os
+import random
+
+import pytest
+
+from tests.causal_lm.test_unpad import KINDS
+from tests.plain.scenarios import ACTIONS, LOSSES, OPTIONS, Scenario, assert_plain_result
+
+
+def drawn(seed, device):
+    draw = random.Random(seed)
+    family = draw.choice(sorted(OPTIONS))
+    compiles, captures = seed % 16 == 15, family != "mixtral" and draw.random() < 0.5  # its router reads the device
+    return Scenario(
+        family=family,
+        # Rounding sends a token to another expert, after which two runs part ways.
+        precision="no" if family == "mixtral" else draw.choice(["no", "no", "no", "fp16", "bf16"]),
+        mode=[["eager", "capture"], ["compile", "both"]][compiles][captures],
+        loss=draw.choice(["causal_lm_loss"] * 6 + sorted(LOSSES)),
+        actions={index: draw.choice(sorted(ACTIONS)) for index in draw.sample(range(1, 10), 2 if compiles else 3)},
+        kind=draw.choice([kind for kind in KINDS if kind != "flattened"]),
+        calls=10,
+        accumulation=draw.choice([1, 1, 2]),
+        lora=family != "mixtral" and draw.random() < 0.3,
+        check=draw.random() < 0.3,
+        sizes=draw.choice([1, 1, 2]),
+        device=device,
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCRIPTS", 30))))
+def test_a_script_gives_the_plain_models_result(seed, device):
+    assert_plain_result(drawn(seed, device))
