@@ -29,7 +29,7 @@ from .probe import Abilities
 _ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
 # What a transformers model takes through `**kwargs`.
 _UNNAMED = (*OFFSETS, "shift_labels", "num_items_in_batch", "is_causal", "output_router_logits")
-IS_A_SAMPLE = "accel_ext_sample"
+IS_A_SAMPLE, IS_UNPACKED = "accel_ext_sample", "accel_ext_unpacked"
 _warned: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -161,8 +161,9 @@ class Model(NamedTuple):
         static = static and (fast_paths.use(FastPath.MASKS) or needs_ours or "segment_offsets" in batch)
         separates = able.separates_documents and (static or mask is None)
         separates = separates and inputs["input_ids"].shape[1] <= able.longest_packed_row
-        is_told = not inputs.keys().isdisjoint(OFFSETS)  # its other layers may keep documents apart by those
-        if "position_ids" in inputs and self.inner is not None and is_usual and not (separates or is_told):
+        # Given a collator's offsets, a recurrent layer keeps the documents apart itself.
+        is_safe = separates or IS_UNPACKED in batch or not inputs.keys().isdisjoint(OFFSETS)
+        if "position_ids" in inputs and self.inner is not None and is_usual and not is_safe:
             _refuse_leaky_packing(inputs, self.inner)
         with (
             attention.static_masks(self.inner, inputs, batch) if static else contextlib.nullcontext(inputs) as arguments

@@ -34,6 +34,7 @@ class Rows:
 
     def __init__(self, labelled: Flags, mask: Flags | None, positions: Indices | None, keeps_tails: bool) -> None:
         self.labelled, self.positions = labelled.copy(), positions
+        self._mask = np.ones_like(labelled) if mask is None else mask
         self.labelled[:, 0] = False  # nothing predicts it
         starts = np.zeros_like(labelled)
         if positions is not None:  # as `attention.static_masks` tells packed documents apart
@@ -56,6 +57,11 @@ class Rows:
         last = np.full(self._documents.max() + 1, -1)
         np.maximum.at(last, self._documents[flags], np.flatnonzero(flags))
         return np.arange(flags.size).reshape(flags.shape) <= last[self._documents]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the positions begin anew inside some row."""
+        return self.positions is not None and bool(((self.positions == 0) & self._mask).sum(axis=1).max() > 1)
 
     def can_be_joined(self, has_window: bool) -> bool:
         """False if a padding token's output counts and depends on real tokens, or if removing one moves a window."""

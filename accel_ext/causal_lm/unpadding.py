@@ -14,7 +14,7 @@ from ..capture.inputs import Layout, Ragged, Unpadded, ladder, layout_of
 from ..check.sample import IGNORED, OFFSETS, labels_of
 from ..fast_paths import FastPath
 from . import joined_attention, joining
-from .calling import IS_A_SAMPLE, Model, inspect_model
+from .calling import IS_A_SAMPLE, IS_UNPACKED, Model, inspect_model
 from .joining import Rows
 
 _STALE = ("attention_mask", *OFFSETS)  # in a joined row
@@ -130,6 +130,8 @@ def _inner(
     own = {name: sample[name] for name in ("labels", IS_A_SAMPLE) if name in sample}
     # Through a view, so that the inner batch does not hold the tensor that holds it.
     result = {**(more or {}), **model.inputs(batch), **own, "input_ids": batch["input_ids"][:]}
+    if "position_ids" in result and not (model.able.separates_documents or rows.is_packed):
+        result[IS_UNPACKED] = True  # or the loss would read the positions from the device, to refuse packed rows
     return _without_padding(model, result, rows, keeps_places)
 
 

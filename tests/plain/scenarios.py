@@ -80,6 +80,7 @@ LOSSES = {
     "the model itself": lambda api, m, b: Plain.mean(m, b),
 }
 BY_THE_WIDTH = ("mean of positions", "last columns", "weight of positions")
+KEEP_THE_PADDING = ("halves", "other labels", "labels hidden in place", "the model itself")
 
 
 def _inner(run):

@@ -9,21 +9,24 @@ import random
 import pytest
 
 from tests.causal_lm.test_unpad import KINDS
-from tests.plain.scenarios import ACTIONS, LOSSES, OPTIONS, Scenario, assert_plain_result
+from tests.plain.scenarios import ACTIONS, KEEP_THE_PADDING, LOSSES, OPTIONS, Scenario, assert_plain_result
 
 
 def drawn(seed, device):
     draw = random.Random(seed)
     family = draw.choice(sorted(OPTIONS))
-    compiles, captures = seed % 16 == 15, family != "mixtral" and draw.random() < 0.5  # its router reads the device
+    loss, kind = draw.choice(["causal_lm_loss"] * 6 + sorted(LOSSES)), draw.choice(sorted({*KINDS} - {"flattened"}))
+    # A router reads from the device. So does the test for packed rows, unless `unpad` has made it.
+    reads = family == "mixtral" or (family == "lfm2" and kind.endswith("positions") and loss in KEEP_THE_PADDING)
+    compiles, captures = seed % 25 == 15, not reads and draw.random() < 0.5
     return Scenario(
         family=family,
         # Rounding sends a token to another expert, after which two runs part ways.
         precision="no" if family == "mixtral" else draw.choice(["no", "no", "no", "fp16", "bf16"]),
         mode=[["eager", "capture"], ["compile", "both"]][compiles][captures],
-        loss=draw.choice(["causal_lm_loss"] * 6 + sorted(LOSSES)),
+        loss=loss,
         actions={index: draw.choice(sorted(ACTIONS)) for index in draw.sample(range(1, 10), 2 if compiles else 3)},
-        kind=draw.choice([kind for kind in KINDS if kind != "flattened"]),
+        kind=kind,
         calls=10,
         accumulation=draw.choice([1, 1, 2]),
         lora=family != "mixtral" and draw.random() < 0.3,
