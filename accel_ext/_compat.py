@@ -263,6 +263,11 @@ class HookTables:
         return [Hook(owner, first, hook) for (owner, first), table in self._filled for hook in table.values()]
 
 
+def last_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> tuple[Any, str, Any]:
+    """A swap that adds a hook. Registering it would have every `HookTables` read all its tables again."""
+    return module, "_forward_hooks", collections.OrderedDict([*module._forward_hooks.items(), (-id(hook), hook)])
+
+
 def hooks_kept(modules: Sequence[nn.Module], keeps: Callable[[Any], bool]) -> Iterator[tuple[Any, str, Any]]:
     """Swaps under which the modules have only these of their hooks."""
     for module in modules:

@@ -123,7 +123,7 @@ def main() -> None:
                 f"### {content['hardware']}\n\n{versions}.\n\n![Speeds]({path.stem}.png)"
             )
             blocks["speed"] += [speed_table(name, runs, content["hardware"]) for name, runs in speeds.items()]
-        for section in ("memory", "quality", "pretrained", "overhead", "check", "recipe", "bound", "counts"):
+        for section in ("memory", "quality", "pretrained", "overhead", "watcher", "check", "recipe", "bound", "counts"):
             if rows := content.get(section):
                 blocks.setdefault(section, []).append(table_of(rows, content["hardware"]))
     page = DOCS / "benchmarks.md"

@@ -1,6 +1,7 @@
 """What is known about a model: the probe's results, for as long as the model stays as it was probed."""
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..watch import user_code
-from ..watch.modules import ABSENT, Kind, ModuleWatch, Place, is_a_setting
+from ..watch.modules import ABSENT, Kind, ModuleWatch, Place, is_a_setting, just_compared
 from . import attention, probe
 from .probe import Abilities
 
@@ -25,6 +26,8 @@ class _Probed:
         self._outer = {root, model, *model.children()}
         self._replaced = self._watch.users_forwards()
         self.results: dict[Hashable, Abilities] = {}
+        self.last: Abilities
+        self.vouched_by: Callable[[], ModuleWatch | None] = type(None)  # while it sees no change, `last` holds
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
@@ -71,9 +74,19 @@ class _Probed:
 def abilities(root: nn.Module, model: Any, device: torch.device) -> Abilities:
     """`model` is the transformers model inside `root`, which may be peft's wrapper of it."""
     probed = vars(root).get(_ATTRIBUTE)
+    watch = just_compared.get()
+    if probed is not None and probed.root is root and watch is not None and probed.vouched_by() is watch:
+        return probed.last
     if probed is None or probed.root is not root or (key := probed.settings()) is None:
         probed = vars(root)[_ATTRIBUTE] = _Probed(root, model)
         key = probed.settings()
     if key not in probed.results:
         probed.results[key] = probe.probe(root, model, device)
-    return probed.given_users_code(probed.results[key])
+    probed.last = probed.given_users_code(probed.results[key])
+    probed.vouched_by = type(None) if watch is None else weakref.ref(watch)
+    return probed.last
+
+
+def last_abilities(root: nn.Module) -> Abilities:
+    """What `abilities` has just returned."""
+    return vars(root)[_ATTRIBUTE].last

@@ -52,7 +52,7 @@ def intercepted(
         return loss(call, args[0] if args else kwargs["logits"])
 
     swaps = [(head, "forward", pass_through), (model, _compat.LOSS_FUNCTION, loss_function)]
-    with swapped(swaps), head.register_forward_hook(take):
+    with swapped([*swaps, _compat.last_forward_hook(head, take)]):
         yield
 
 

@@ -15,14 +15,13 @@ from ..capture.audit import tensors_in
 from ..capture.inputs import Unpadded, map_tensors, ragged_length, shallow_copy
 from ..fast_paths import FastPath, allows, use
 from ..optim.loop import StockLoop
-from ..optim.products import Place
 from ..precision import bridges
 from ..watch.python_state import PythonState
 from .compiler import Compiler
 from .context import AddProduct, StepContext, promises_of, running
 from .direct import DirectGradients
 from .overlap import Overlap
-from .reach import leaves_of
+from .reach import leaves_of, left_without_gradients
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
 
@@ -251,30 +250,35 @@ class MicroBatch:
                 raise ValueError(
                     "The loss does not depend on any trainable parameter: it is detached, or all are frozen."
                 )
-            unreached = self._unreached(loss)
+            reached, really = self._leaves_reached(loss)
             self.window_is_whole = False
             for store in window.stores:
                 store.gradients.before_backward()
             may_overlap = self._captured or window.reducer.may_start_early
             overlap = self._overlap.during_backward(loss) if may_overlap else contextlib.nullcontext()
-            with self._ignored_if_weightless(weight), self._others_untouched(), overlap:
+            gathered = left_without_gradients(reached - really if window.reducer.is_sharded else ())
+            with self._ignored_if_weightless(weight), self._others_untouched(), overlap, gathered:
                 loss.backward(window.seed(weight).to(loss.device))
         loss = loss.detach() if weight is None else torch.where(weight != 0, loss.detach(), 0.0)
         self.direct.after_backward()
         touched = [store.gradients.after_backward() for store in window.stores]
-        for gradients, index in unreached:
-            touched[[store.gradients for store in window.stores].index(gradients)] &= ~(1 << index)
-        return loss, map_tensors(Tensor.detach, dict(result.metrics)), touched
+        return loss, map_tensors(Tensor.detach, dict(result.metrics)), self._without_unreached(touched, reached, really)
 
-    def _unreached(self, loss: Tensor) -> set[Place]:
-        """The weights that will get a gradient of zeros only because they share a compiled graph with others."""
+    def _leaves_reached(self, loss: Tensor) -> tuple[set[Tensor], set[Tensor]]:
+        """Those that backward will reach, and those that it would uncompiled. Both are empty if they cannot differ."""
         if self._compiler is None or not self._compiler.has_partial_outputs:
-            return set()
-        all_places, real_places = (
-            {place for leaf in leaves_of(loss, really) or () for place in self.direct.places_behind(leaf.variable)}
-            for really in (False, True)
-        )
-        return all_places - real_places
+            return set(), set()
+        reached, really = ({leaf.variable for leaf in leaves_of(loss, really) or ()} for really in (False, True))
+        return reached, really
+
+    def _without_unreached(self, touched: list[int], reached: set[Tensor], really: set[Tensor]) -> list[int]:
+        places = [
+            {place for leaf in leaves for place in self.direct.places_behind(leaf)} for leaves in (reached, really)
+        ]
+        owners = [store.gradients for store in self._window.stores]
+        for gradients, index in places[0] - places[1]:
+            touched[owners.index(gradients)] &= ~(1 << index)
+        return touched
 
     def _weight_of(self, result: WeightedLoss) -> Tensor | None:
         if isinstance(result.weight, Tensor):

@@ -4,7 +4,8 @@ A compiled graph is one node to autograd. It gives a gradient of zeros to a weig
 loss does not use. In eager mode that weight would get none, and so the optimizer would neither decay nor move it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -55,6 +56,15 @@ def leaves_of(loss: Tensor, really: bool = False) -> list[Any] | None:
     ):
         return None
     return [node for node in nodes if hasattr(node, "variable")]
+
+
+@contextlib.contextmanager
+def left_without_gradients(weights: Iterable[Tensor]) -> Iterator[None]:
+    """For FSDP2, which reduces whatever gradients it finds during backward."""
+    with contextlib.ExitStack() as stack:
+        for weight in (weight for weight in weights if weight.grad is None):
+            stack.enter_context(weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)))
+        yield
 
 
 def sources_of_outputs(graph: fx.GraphModule) -> dict[int, list[int]]:

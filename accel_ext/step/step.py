@@ -22,6 +22,7 @@ from ..optim.updater import Updater
 from ..precision.layout import add_memory_advice
 from ..precision.manager import parameters_of
 from ..watch.change import Change
+from ..watch.user_code import is_users
 from . import arguments, explain
 from .aftermath import Aftermath
 from .compiler import Compiler
@@ -80,6 +81,7 @@ class Step:
         if prepare_batch is not None and not callable(prepare_batch):
             raise TypeError(f"prepare_batch must be a function of the model and the batch, not {prepare_batch!r}.")
         self._prepare_batch, self._usual_preparation = prepare_batch, promises_of(loss_fn).prepare_batch
+        self._users_code_prepares = is_users(prepare_batch)
 
         device, plugin, where = accelerator.device, accelerator.state.dynamo_plugin, location.of_function(loss_fn)
         reducer = reducer_for(accelerator, model, ddp)
@@ -231,18 +233,27 @@ class Step:
             all_stores = (optimizer.store for optimizer in self._loop.optimizers)
             self._window.open(self._accelerator.gradient_state.num_steps, all_stores, self._micro_batch.is_direct)
 
+    def _open_for(self, given: Batch) -> Batch:
+        """Open the window and prepare a batch. A `prepare_batch` of the user's comes first, as it may change things."""
+        if self._users_code_prepares:
+            batch = self._prepared(given, self._guard.selection)
+            self._open()
+            return batch
+        self._open()
+        with self._watcher.python_state.vouching(runs_only_library_code=True):
+            return self._prepared(given, self._guard.selection)
+
     def _run(self, given: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """Add one micro-batch to the window, after a check if one is due."""
         window, micro_batch, graphs, guard = self._window, self._micro_batch, self._graphs, self._guard
         micro_batch.window_is_whole, graphs.replaying, captures = True, False, self.stats.captures
         guard.follow_the_others()
         try:
-            batch = self._prepared(given, guard.selection)
             # The first micro-batch may be checked only after it has run, and must not have been sent by then.
             window.reducer.may_start_early = closes and window.reducer.processes > 1 and micro_batch.verified
             if window.reducer.may_start_early:
                 window.follow_hyperparameters()  # buffers cannot be rebuilt once their all-reduce has begun
-            self._open()
+            batch = self._open_for(given)
             if guard.is_due(batch):
                 graphs.check_again()
                 if guard.check(source := self._source):
@@ -255,7 +266,8 @@ class Step:
             # A whole window is kept only if it may be skipped: in fp16, or after a skip.
             may_be_skipped = self._skips.in_a_row > 0 or window.loss_scale.is_dynamic
             self._inspector.note_batch(batch, keep_earlier=window.calls > 0 and may_be_skipped)
-            with selected(guard.selection), window.reducer.before_micro_batch(last):
+            vouching = self._watcher.python_state.vouching(micro_batch.runs_only_known_code)
+            with selected(guard.selection), window.reducer.before_micro_batch(last), vouching:
                 loss, metrics, touched = graphs.run(micro_batch, batch, (window.size, window.overwrites))
         finally:
             ran_python, micro_batch.ran = micro_batch.ran, False

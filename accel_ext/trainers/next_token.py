@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .. import _compat
 from .._swap import swapped
+from ..causal_lm.abilities import last_abilities
 from ..causal_lm.calling import inspect_model
 from ..causal_lm.loss import causal_lm_loss, next_token_loss
 from ..causal_lm.probe import leaving_no_trace
@@ -109,7 +110,7 @@ class NextTokenLoss:
             return f"the batches have {', '.join(others)}"
         if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - OFFSETS):
             return "the batches do not have one value for each token"
-        able, is_packed = inspect_model(self._trainer.model).able, positions is not None and mask is None
+        able, is_packed = last_abilities(self._model.root), positions is not None and mask is None
         # TRL's `compute_loss` talks to the other processes, so what one batch happens to hold must not decide the way.
         in_unison = self._is_trls and self._trainer.accelerator.num_processes > 1
         longest = math.inf if in_unison else ids.shape[1]

@@ -5,6 +5,7 @@ It is compared before every micro-batch, so it works in bulk, and looks only int
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from enum import Enum
 from operator import attrgetter, is_
 from types import MethodType
@@ -66,6 +67,10 @@ def _is_a_config(value: Any) -> bool:
 
 def _is_ignored(kind: Kind, key: Any) -> bool:
     return (kind is Kind.CONFIG and key in _SET_BY_SAVING) or str(key).startswith("_accel_ext")
+
+
+# The watch of a step that has just found no difference, for as long as only library code has run since.
+just_compared: ContextVar["ModuleWatch | None"] = ContextVar("just_compared", default=None)
 
 
 class ModuleWatch:

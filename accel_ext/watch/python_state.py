@@ -23,7 +23,7 @@ from ..precision.four_bit import scales_of
 from ..precision.quantised import is_packed
 from . import user_code
 from .change import Change
-from .modules import SCALARS, ModuleWatch
+from .modules import SCALARS, ModuleWatch, just_compared
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 64
@@ -280,6 +280,15 @@ class PythonState:
         if change is not None:
             self.survey()
         return change
+
+    @contextlib.contextmanager
+    def vouching(self, runs_only_library_code: bool) -> Iterator[None]:
+        """Just after `changed`: spare the code inside a second look at the same modules."""
+        token = just_compared.set(self._modules if runs_only_library_code else None)
+        try:
+            yield
+        finally:
+            just_compared.reset(token)
 
     def fingerprint(self) -> list[Any]:
         """A list that stays equal for as long as nothing that the loss reads or counts in is changed."""

@@ -22,6 +22,7 @@ from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPo
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.optim import flat
 from tests.check import faults
+from tests.plain.test_changes import UsesOneSide
 from tests.quantised import quantised_lm, trainable, with_lora
 from tests.support import (
     CAPTURE,
@@ -260,6 +261,16 @@ def fsdp2_discards_a_window(precision):
     assert_same(train(discards=True), train(discards=False), 1e-6)
 
 
+def fsdp2_decays_no_weight_behind_an_unused_output():
+    accelerator, model = with_fsdp2("no"), UsesOneSide()
+    model._no_split_modules = ["TwoOutputs"]
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1))
+    accelerator.make_step(mse, model, optimizer, **MODES["compile"])(regression_batches(1, device=DEVICE)[0])
+    found, start = model.blocks[1], UsesOneSide().blocks[1]
+    assert_same(found.main.weight.full_tensor(), start.main.weight)
+    assert (found.side.bias.full_tensor().cpu() != start.side.bias).all()
+
+
 def resumes_exactly(folder, make_accelerator, mode):
     def run(first):
         accelerator, model = make_accelerator(), tiny_lm(attention_dropout=0.1, tie_word_embeddings=True)
@@ -393,6 +404,7 @@ def checks(suite, folder):
         named["a loss that communicates"] = a_loss_that_communicates_is_unchecked
         named["qlora"] = partial(qlora_equals_one_process_and_resumes, folder / "qlora")
     if suite == "fsdp2":
+        named["unused outputs"] = fsdp2_decays_no_weight_behind_an_unused_output
         named["refuses a quantised model"] = fsdp2_refuses_a_quantised_model
         named["loads a stock checkpoint"] = partial(fsdp2_loads_a_stock_checkpoint, folder / "stock")
     else:
