@@ -88,6 +88,10 @@ class Unpadded(dict[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any], layout: Layout) -> None:
         super().__init__(entries)
+        for name in layout.basis.intersection(self):
+            if isinstance(self[name], Tensor) and self[name].is_inference():  # torch counts no write to those
+                with torch.inference_mode(False):
+                    self[name] = self[name].clone()
         self["input_ids"] = ids = self["input_ids"][:]  # the user's own tensor gets no attribute
         vars(ids)[_LAYOUT] = _Seal(self, layout)
 

@@ -30,13 +30,10 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     ```
     """
     known = checked(model, batch, "token_logprobs")
-    inner, (rows, width) = for_the_model(known, batch), batch["labels"].shape
+    inner, width = for_the_model(known, batch), batch["labels"].shape[1]
     values = _of_labels(known, inner)
     if (origins := inner.get("origins")) is not None:  # filler lands in the first column, and is 0
-        places = origins[0] * width + origins[1]
-        values = values.new_zeros(rows * width).scatter(0, places, values[0]).view(rows, width)
-    elif values.shape[1] != width:
-        values = F.pad(values, (0, width - values.shape[1]))
+        values = torch.zeros_like(batch["labels"], dtype=values.dtype).index_put(origins.unbind(), values.flatten())
     if ragged_length(batch) is not None:
         _compat.mark_length_dynamic(values, width)
     return values

@@ -165,7 +165,7 @@ def _without_padding(model: Model, result: dict[str, Any], rows: Rows, keeps_pla
     # A padding token that sees nothing can be given the mean of its whole row, which more padding would change.
     if is_packed or (rows.blind.any() and not (model.uses_sdpa and able.blind_is_causal)):
         return as_it_is
-    return _in_rows(model, result, rows)
+    return _in_rows(model, result, rows, keeps_places)
 
 
 def _on(like: Tensor, values: Any) -> Tensor:
@@ -214,7 +214,7 @@ def _joined(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool)
     return result
 
 
-def _in_rows(model: Model, batch: dict[str, Any], rows: Rows) -> Ragged:
+def _in_rows(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
     """The rows are cut, or padded, on the right."""
     ids = batch["input_ids"]
     used = int(np.flatnonzero(rows.kept.any(axis=0)).max(initial=0)) + 1
@@ -229,4 +229,7 @@ def _in_rows(model: Model, batch: dict[str, Any], rows: Rows) -> Ragged:
             padding = (0, 0) * (value.ndim - 2) + (0, size - used)
             result[name] = F.pad(value[:, :used], padding, value=IGNORED if name == "labels" else 0)
     result["label_places"] = _on(ids, joining.label_places(np.pad(rows.labelled[:, :used], ((0, 0), (0, size - used)))))
+    if keeps_places:
+        places = np.indices((len(ids), size))
+        result["origins"] = _on(ids, (places * (places[1] < used)).reshape(2, -1))
     return result

@@ -263,7 +263,7 @@ def merge_reversibly(adapted: nn.Module) -> None:
 
 def unbridge(model: nn.Module) -> None:
     """For a model whose weights are as they were loaded again. Bridges inside Accelerate's autocast do nothing."""
-    wrappers = (_promoting, _promoting_norm, _fp32_lookup, _fp32_inputs, saving.declaring_masters)
+    wrappers = (_in_fp32, _promoting, _promoting_norm, _fp32_lookup, _fp32_inputs, saving.declaring_masters)
     for module in model.modules():
         for name, method in list(vars(module).items()):
             function = method.__func__ if isinstance(method, MethodType) else None

@@ -80,19 +80,25 @@ class MasterCopy(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return MasterCopy.of(self.detach(), False, self.source)
+        return _MasterCopyData.of(Tensor.detach(self), False, self.source)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
+
+
+class _MasterCopyData(MasterCopy):
+    def detach(self) -> Tensor:
+        """`nn.Parameter(x)` asks that `x.detach()` have the type of `x`."""
+        return self.data
 
 
 def forget(parameter: Tensor) -> None:
     """Make it a parameter like any other, with the values that it shows."""
-    if type(parameter) in (CompactParameter, MasterCopy):
+    if type(parameter) in (CompactParameter, MasterCopy, _MasterCopyData):
         parameter.__class__ = nn.Parameter
         vars(parameter).pop("source", None)
     vars(parameter).pop(_ATTRIBUTE, None)

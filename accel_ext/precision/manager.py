@@ -50,7 +50,7 @@ class PrecisionManager:
     ) -> None:
         """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
         held = set(parameters_of(optimizers))
-        for copy in (p for model in models for p in model.parameters() if type(p) is compact.MasterCopy):
+        for copy in (p for model in models for p in model.parameters() if isinstance(p, compact.MasterCopy)):
             compact.forget(copy)
         for model in dict.fromkeys([*models, *self._models]):
             quantised.refuse_untrainable(model, held)

@@ -60,13 +60,13 @@ def was_written(parameter: Tensor) -> bool:
 
 
 def accept_lossless_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook: loading values that the half dtype holds exactly loses nothing."""
+    """A `load_state_dict` pre-hook: loading what the half dtype holds exactly, or holds already, loses nothing."""
     for name, parameter in module.named_parameters(recurse=False):
         incoming = state.get(prefix + name)
         if incoming is None or "_accel_ext_version" not in vars(parameter) or was_written(parameter):
             continue
         lossless = torch.equal(incoming.to(parameter.dtype).to(incoming.dtype), incoming)
-        if incoming.shape == parameter.shape and lossless:
+        if incoming.shape == parameter.shape and (lossless or torch.equal(incoming.to(parameter), parameter)):
             accept(parameter, pending_writes=1)
 
 
@@ -78,10 +78,7 @@ def merging(call: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> 
     """Taking an adapter out of a half weight would not give the weight back, so it waits on the host meanwhile."""
     if not layer.merged:
         vars(layer)["_accel_ext_unmerged"] = {name: p.to("cpu", copy=True) for name, p in _watched(layer).items()}
-    result = call(layer, *args, **kwargs)
-    for parameter in _watched(layer).values():
-        accept(parameter)
-    return result
+    return call(layer, *args, **kwargs)
 
 
 def unmerging(call: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

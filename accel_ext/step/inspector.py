@@ -53,13 +53,17 @@ class Inspector:
         with undone(undo, self._python_state, audit.device), undo, audit.watching(self._micro_batch.where):
             self._micro_batch.forward_only(batch)
 
+    def audit(self, batch: Batch) -> Audit:
+        audit = Audit(self._window.device, strict=False)
+        self._run_aside(lambda: self.rehearse(batch, audit))
+        return audit
+
     def find_non_finite(self, dtype: torch.dtype | None) -> str:
         """Say where the first value that is not finite arises. `dtype` is that of autocast."""
         spoilt = (batch for batch, loss in self._recent if loss is not None and not loss.isfinite())
         tracer = NonFiniteTracer(self._python_state.roots)
         try:
-            batch = next(spoilt, self._recent[-1][0])
-            self._run_aside(lambda: self.rehearse(batch, Audit(self._window.device, strict=False)))
+            self.audit(next(spoilt, self._recent[-1][0]))
         finally:
             finding = tracer.finish(dtype)
         return finding

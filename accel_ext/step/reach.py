@@ -69,18 +69,23 @@ def left_without_gradients(weights: Iterable[Tensor]) -> Iterator[None]:
 
 def sources_of_outputs(graph: fx.GraphModule) -> dict[int, list[int]]:
     """For each output of a traced graph that depends on only some of the inputs that need a gradient, their indices."""
-    values = map(_compat.traced_value, graph.graph.find_nodes(op="placeholder"))
-    inputs = {_edge(value): index for index, value in enumerate(values) if _has_gradient(value)}
+    values = list(map(_compat.traced_value, graph.graph.find_nodes(op="placeholder")))
+    sources = {index: value for index, value in enumerate(values) if _has_gradient(value)}
+    # An input that the graph writes to shows its last value, and the way back to its first ends at an unknown node.
+    written = [index for index, value in sources.items() if not value.is_leaf and _compat.version_of(value)]
+    inputs = {_edge(value): index for index, value in sources.items() if index not in written}
+    # So does the way through a higher-order operator, behind which any input may be.
+    is_opaque = any(node.op == "get_attr" for node in graph.graph.nodes)
     returned: Any = graph.graph.output_node().args[0]
     outputs: list[Any] = [_compat.traced_value(node) if isinstance(node, fx.Node) else None for node in returned]
     result = {}
     for index, output in enumerate(outputs if sum(map(_has_gradient, outputs)) > 1 else ()):
         if _has_gradient(output) and _edge(output) not in inputs:
             edges = list(_walk(output, lambda edge: () if edge in inputs else edge[0].next_functions))
-            ends = [edge for edge in edges if edge in inputs or not edge[0].next_functions]
-            # The trace cuts the way at a higher-order operator, and then any input may be behind it.
-            if all(edge in inputs for edge in ends) and len(ends) < len(inputs):
-                result[index] = [inputs[edge] for edge in ends]
+            ends = {inputs.get(edge) for edge in edges if edge in inputs or not edge[0].next_functions}
+            found = [end for end in ends if end is not None] + written
+            if (None not in ends or (written and not is_opaque)) and len(found) < len(sources):
+                result[index] = found
     return result
 
 

@@ -113,7 +113,7 @@ class Step:
         expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).is_the_chunked_loss else set()
         self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
         self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
-        self._widths, self._dropped = Widths(parts), frozenset[FastPath]()
+        self._widths, self._dropped = Widths(parts, inspector.audit), frozenset[FastPath]()
         self._skips, self._has_surveyed = SkipCounter(), False
         self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
@@ -256,6 +256,7 @@ class Step:
             batch = self._open_for(given)
             if guard.is_due(batch):
                 graphs.check_again()
+                self._widths.forget()
                 if guard.check(source := self._source):
                     self._open()
                     with selected(guard.selection):
@@ -293,7 +294,8 @@ class Step:
 
     def _follow_changes(self) -> None:
         if (change := self._watcher.change()) and (self._micro_batch.verified or self._guard.last):
-            self._guard.schedule.note_change(change.subject)
+            if change.needs_a_check:
+                self._guard.schedule.note_change(change.subject)
             self._fallback.history.forget()
         if change or not self._has_surveyed:
             state = self._watcher.python_state

@@ -1,17 +1,20 @@
 """Padding the rows of an unpadded batch to one of a few widths, so that a few graphs serve them all.
 
 The user's loss sees those rows, and its result may depend on their width, as a mean over all positions does. So they
-keep their own width until a trial has shown that wider ones give the same loss, weight, metrics and gradients.
+keep their own width unless the loss does nothing along them but add up, and a trial shows that the padding adds nothing
+to the loss, its weight, its metrics or the gradients.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
+from ..capture.audit import Audit
 from ..capture.inputs import Unpadded, ragged_length
 from ..check.checker import is_a_fault
 from ..check.comparison import Measurement
-from ..fast_paths import CannotCheck, FastPath
+from ..fast_paths import CannotCheck, FastPath, Selection, selected
 from .trial import Parts, Source, Trial
 from .types import Batch
+from .width_trace import only_sums_along_the_width
 
 _MUCH_WIDER = 1.25
 _MOST_TRIALS = 4  # that show nothing
@@ -20,10 +23,10 @@ _GRADIENT_ROUNDING = {"cpu": 1e-3, "cuda": 5e-2}  # a GPU adds with atomics in a
 
 
 class Widths:
-    """It keeps the trials' results for each kind of batch."""
+    """It keeps the trials' results for each kind of batch. `audit` runs a forward pass, and undoes it."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, audit: Callable[[Batch], Audit]) -> None:
+        self._parts, self._audit = parts, audit
         self._verdicts: dict[Hashable, list[bool | None]] = {}  # `None` for a trial that showed nothing
 
     def forget(self) -> None:
@@ -45,6 +48,9 @@ class Widths:
 
     def _agree(self, batch: Batch, wider: Batch, dropped: frozenset[FastPath]) -> bool | None:
         try:
+            with selected(Selection(dropped)):
+                if not only_sums_along_the_width(self._audit(batch), self._audit(wider)):
+                    return False
             expected, found = self._measured(batch, dropped), self._measured(wider, dropped)
         except Exception as error:
             if not (isinstance(error, CannotCheck) or is_a_fault(error)):

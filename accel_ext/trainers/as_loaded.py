@@ -33,6 +33,17 @@ def _on_disk(tensors: list[Tensor]) -> list[Tensor]:
         return torch.load(path, map_location="cpu", mmap=True)
 
 
+class _Hook(functools.partial[None]):
+    """A copy of the model gets one that does nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_nothing,)
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
 class AsLoaded:
     """What a run's casts would lose: each tensor's dtype, the bits of frozen weights, and afterwards the masters."""
 
@@ -42,12 +53,14 @@ class AsLoaded:
         self._dtypes: dict[Tensor, torch.dtype] = {}
         self._originals: dict[Tensor, Tensor] = {}  # of frozen weights that a cast would round
         self._masters: dict[Tensor, Tensor] = {}  # of the last run, for another to go on from
+        self._versions: dict[Tensor, int] = {}  # of their half weights, which tell whether those were written to
         self._hooks = contextlib.ExitStack()
 
     def note(self, model: nn.Module) -> None:
         """Before anything casts it, as loading a checkpoint may."""
         if model is not self._model:
             self._model, self._masters = model, {}
+        self._masters = {x: master for x, master in self._masters.items() if _compat.version_of(x) == self._versions[x]}
         tensors = filter(_is_plain, (*model.parameters(), *model.buffers()))
         self._dtypes = {x: torch.float32 if compact.is_compact(x) else x.dtype for x in tensors}
 
@@ -66,8 +79,8 @@ class AsLoaded:
             saved = [getter() for getter in getters if getter] if hasattr(model, "peft_config") else saved
         made: dict[Tensor, Tensor] = {}
         for module in (module for module in saved if module is not None):
-            self._hooks.enter_context(module.register_state_dict_post_hook(functools.partial(self._give_frozen, made)))
-        self._hooks.enter_context(model.register_state_dict_post_hook(lambda *_: made.clear()))
+            self._hooks.enter_context(module.register_state_dict_post_hook(_Hook(self._give_frozen, made)))
+        self._hooks.enter_context(model.register_state_dict_post_hook(_Hook(lambda *_: made.clear())))
 
     def _is_rounded(self, parameter: Tensor) -> bool:
         is_cast = self._dtypes.get(parameter, parameter.dtype) != parameter.dtype
@@ -95,6 +108,9 @@ class AsLoaded:
             if parameter.requires_grad and self._is_rounded(parameter):
                 self._unround(parameter)
 
+    def forget_masters(self) -> None:
+        self._masters = {}
+
     def resume_masters(self, model: nn.Module) -> None:
         """Once the model is prepared for another run."""
         masters, self._masters = self._masters, {}
@@ -117,4 +133,5 @@ class AsLoaded:
                 tensor.grad, tensor.data, was_narrowed = None, master.to(dtype).to(tensor.device), True
         if self._model is not None and was_narrowed:
             bridges.unbridge(self._model)
+        self._versions |= {x: _compat.version_of(x) for x in self._dtypes}
         self._dtypes, self._originals = {}, {}

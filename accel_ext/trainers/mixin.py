@@ -211,6 +211,7 @@ class StepMixin(_Base):
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         saving.widen_adapters(self.model)
+        self._accel_ext_loaded.forget_masters()
         super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:

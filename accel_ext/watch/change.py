@@ -8,6 +8,7 @@ class Change(NamedTuple):
 
     subject: str
     is_variable: bool = False
+    needs_a_check: bool = True  # not for a library's hooks, such as a profiler's
 
     def __str__(self) -> str:
         return f"`{self.subject}`" if self.is_variable else self.subject

@@ -33,7 +33,7 @@ class Kind(Enum):
     ATTRIBUTE = "a module's {key!r} attribute"
     CONFIG = "{key!r} in a config"
     HOOKS = "the hooks"
-    CODE = "the forward method of a module's class"
+    CODE = "a module's class, or its forward method"
 
 
 class Place(NamedTuple):
@@ -89,15 +89,16 @@ class ModuleWatch:
         self._list_tables = [self._tables[place.table] for place in self._list_places]
         self._list_keys = [place.key for place in self._list_places]
         self._save_lists()
-        self._classes = list(set(map(type, self.modules)))
+        self._types = list(map(type, self.modules))
+        self._classes = list(set(self._types))
         self._forwards = list(map(_forward_of, self._classes))
         self._hook_tables = _compat.HookTables(self.modules)
         self._hooks = self._hook_tables.read()
 
     def _add_module(self, module: nn.Module) -> None:
-        members = _compat.member_tables(module)
-        for table in members:
-            if table or (table is members[-1] and isinstance(module, nn.Sequential | nn.ModuleList)):
+        may_use_new_members = isinstance(module, nn.Sequential | nn.ModuleList) or user_code.has_users_class(module)
+        for table in _compat.member_tables(module):
+            if table or may_use_new_members:
                 self._add(table, Kind.MEMBER, module)
         self._add(vars(module), Kind.ATTRIBUTE, module)
 
@@ -155,8 +156,8 @@ class ModuleWatch:
             self._found = {index: found for index, found in self._found.items() if found}
         result = {place: value for found in self._found.values() for place, value in found.items()}
         result |= self._changed_lists()
-        if (forwards := list(map(_forward_of, self._classes))) != self._forwards:
-            result[Place(Kind.CODE)] = forwards
+        if list(map(type, self.modules)) != self._types or list(map(_forward_of, self._classes)) != self._forwards:
+            result[Place(Kind.CODE)] = None
         if (hooks := self._hook_tables.read()) != self._hooks:
             result[Place(Kind.HOOKS)] = hooks
         return result

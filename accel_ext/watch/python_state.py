@@ -6,11 +6,10 @@ import functools
 import inspect
 import queue
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from operator import attrgetter, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from ..precision.four_bit import scales_of
 from ..precision.quantised import is_packed
 from . import user_code
 from .change import Change
-from .modules import SCALARS, ModuleWatch, just_compared
+from .modules import SCALARS, Kind, ModuleWatch, Place, just_compared
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 64
@@ -40,13 +39,6 @@ class _Variable(NamedTuple):
     name: str
     read: Callable[[], Any]
     write: Callable[[Any], None]
-
-
-def _all_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _all_code(constant)
 
 
 def _item(name: str, table: Any, key: Any) -> _Variable:
@@ -99,13 +91,6 @@ def _identity(value: Any) -> Any:
     return repr(value) if isinstance(value, SCALARS) else id(value)
 
 
-def _is_the_users(module: ModuleType) -> bool:
-    """Such as a file of settings beside the script."""
-    path = vars(module).get("__file__") or sys.prefix
-    is_installed = path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path
-    return not is_installed and module.__name__.partition(".")[0] != "accel_ext"
-
-
 def _is_library(value: Any) -> bool:
     return (getattr(value, "__module__", None) or "").partition(".")[0] in ("torch", "accel_ext", "accelerate")
 
@@ -152,8 +137,12 @@ class PythonState:
             known, watch = len(self.roots), ModuleWatch(self.roots)
             own = list(filter(user_code.has_users_class, watch.modules))
             self.added_code = [*(hook.function for hook in watch.users_hooks()), *watch.users_forwards().values()]
-            for code in (*self.added_code, *(type(module).forward for module in own)):
+            forwards = [kind.forward for kind in user_code.with_users_forward(watch.modules)]
+            self._attribute_names.update(*map(user_code.names_in, (*self.added_code, *forwards)))
+            for code in (*self.added_code, *forwards):
                 self._explore(code, "a hook", 1)
+            for kind in dict.fromkeys(map(type, own)):
+                self._explore_methods(kind, 1)
         self.models_differentiate = not self._attribute_names.isdisjoint({"grad", "backward"})
         self._attribute_names |= of_the_loss
         self.hooks = [hook.function for hook in watch.hooks()]
@@ -179,7 +168,7 @@ class PythonState:
         self._explore(variable.read(), variable.name, depth + 1)
 
     def _explore(self, value: Any, name: str, depth: int) -> None:
-        is_library = isinstance(value, ModuleType) and not _is_the_users(value)
+        is_library = isinstance(value, ModuleType) and user_code.is_installed(vars(value))
         if is_library or isinstance(value, (*SCALARS, Tensor)) or id(value) in self._visited:
             return
         self._visited.add(id(value))
@@ -241,7 +230,7 @@ class PythonState:
     def _explore_function(self, function: FunctionType, depth: int) -> None:
         if _is_library(function):
             return
-        codes = list(_all_code(function.__code__))
+        codes = list(user_code.all_code(function.__code__))
         self._attribute_names.update(name for code in codes for name in code.co_names)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._watch(_cell(name, cell), depth)
@@ -274,7 +263,9 @@ class PythonState:
         """What the user changed since the last micro-batch."""
         change = self._changed_variable()
         if change is None and (differences := self._modules.differences()):
-            change = Change(str(next(iter(differences))))
+            are_hooks = list(differences) == [Place(Kind.HOOKS)]
+            is_a_librarys = are_hooks and not any(user_code.is_users(hook.function) for hook in self._modules.hooks())
+            change = Change(str(next(iter(differences))), needs_a_check=not is_a_librarys)
         if change is None and self._current_placement() != self._placement:
             change = Change("where a tensor is stored")
         if change is not None:

@@ -3,23 +3,26 @@
 import dis
 import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType, MethodType
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 from ..precision import bridges
 
-_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "bitsandbytes", "diffusers", "trl", "liger_kernel"}
-_ABOUT_THE_SHAPE = {"shape", "size", "numel", "ndim", "dtype", "requires_grad_"}
-_INDEXING = ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_SUBSCR", "UNARY_NEGATIVE")
+_LIBRARIES = {
+    *("accel_ext", "accelerate", "bitsandbytes", "diffusers", "kernels", "liger_kernel"),
+    *("peft", "torch", "transformers", "trl"),
+}
+_ABOUT_THE_SHAPE = {"shape", "size", "numel", "ndim", "dtype", "requires_grad", "requires_grad_"}
+_INDEXING = ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE", "BUILD_TUPLE", "BINARY_SUBSCR", "UNARY_NEGATIVE")
 _INERT = (list, set, dict, int, str)
 
 
 def is_a_library(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return package == "accel_ext" or package in _LIBRARIES
+    return module_name.partition(".")[0] in _LIBRARIES
 
 
 def home_of(function: Any) -> str:
@@ -39,6 +42,43 @@ def is_users(code: Any, own: Callable[..., Any] | None = None) -> bool:
     elif not is_a_library(home_of(code) or type(code).__module__):
         return True
     return not bridges.calls_a_kernel(code) and any(is_users(each, own) for each in inner)
+
+
+def all_code(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions which it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from all_code(constant)
+
+
+def names_in(function: Any) -> set[str]:
+    """The attributes and globals that a function, or one that it wraps, mentions. A string may be one too."""
+    if function is None:
+        return set()
+    codes = list(all_code(function.__code__)) if hasattr(function, "__code__") else []
+    names = {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
+    return names | names_in(getattr(function, "__wrapped__", None))
+
+
+def is_installed(namespace: dict[str, Any]) -> bool:
+    """Given a Python module's globals. A file of settings beside the script is not."""
+    path = namespace.get("__file__") or ("" if namespace.get("__name__") == "__main__" else sys.prefix)
+    is_ours = namespace.get("__name__", "").partition(".")[0] == "accel_ext"
+    return is_ours or path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path
+
+
+def with_users_forward(modules: Sequence[nn.Module]) -> list[type[nn.Module]]:
+    """The classes whose `forward` the user wrote or wrapped. Libraries decorate theirs with many packages' code."""
+
+    def is_theirs(function: Any) -> bool:
+        if not hasattr(function, "__globals__"):
+            return False
+        is_known = is_a_library(home_of(function)) or is_installed(function.__globals__)
+        return not is_known or is_theirs(getattr(function, "__wrapped__", None))
+
+    kinds: list[type[nn.Module]] = list(dict.fromkeys(map(type, modules)))
+    return [kind for kind in kinds if is_theirs(kind.forward)]
 
 
 def has_users_class(module: nn.Module) -> bool:

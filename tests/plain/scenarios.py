@@ -74,12 +74,13 @@ LOSSES = {
     "mean of positions": lambda api, m, b: -api.tokens(m, b).mean(),
     "last columns": lambda api, m, b: -api.tokens(m, b)[:, -6:].sum() / 10,
     "weight of positions": lambda api, m, b: WeightedLoss(api.mean(m, b).loss, b["labels"].numel()),
+    "a mean that is off at first": lambda api, m, b: -(x := api.tokens(m, b)).sum() / 40 - (x * b["gate"]).mean(),
     "halves": _in_halves,
     "other labels": _with_every_label,
     "labels hidden in place": _hiding_labels_in_place,
     "the model itself": lambda api, m, b: Plain.mean(m, b),
 }
-BY_THE_WIDTH = ("mean of positions", "last columns", "weight of positions")
+BY_THE_WIDTH = ("mean of positions", "last columns", "weight of positions", "a mean that is off at first")
 KEEP_THE_PADDING = ("halves", "other labels", "labels hidden in place", "the model itself")
 
 
@@ -207,6 +208,7 @@ class Scenario:
                 "advantage": torch.randn(4, generator=draws),
                 "weights": torch.rand(4, lengths[-1], generator=draws),
             }
+            more["gate"] = torch.full((4, 1), 0.3 * index)
             yield batch | {name: x.to(self.device) for name, x in more.items() if LOSSES[self.loss]}
 
 

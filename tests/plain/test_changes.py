@@ -63,6 +63,45 @@ def test_with_no_step_each_setting_is_probed_once(family, name, monkeypatch):
     assert len(probes) == 3
 
 
+def test_counters_on_the_model_cost_no_probe(monkeypatch):
+    model, probes, probe = tiny_lm(), [], probing.probe
+    monkeypatch.setattr(probing, "probe", lambda *args: probes.append(None) or probe(*args))
+    model.model.norm = Gated(model.model.norm)
+    for model.global_step in range(3):
+        causal_lm_loss(model, batch_of("right"))
+    assert len(probes) == 1
+
+
+class Gated(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.gate, self.calls = inner, torch.zeros(()), 0
+
+    def forward(self, *args, **kwargs):
+        self.calls += 1
+        output = self.inner(*args, **kwargs)
+        return output + self.gate * output.mean(dim=1, keepdim=True)
+
+
+@pytest.mark.filterwarnings("ignore:causal_lm_loss falls back")
+@pytest.mark.parametrize("where", ["in a module", "around the model"])
+def test_code_of_the_users_that_does_nothing_at_first(where):
+    def with_z_loss(**inputs):
+        output = forward(**inputs)
+        output.loss = output.get("loss", 0) + gate * output.logits.logsumexp(dim=-1).square().sum()
+        return output
+
+    model, forward = tiny_lm(), None
+    if where == "in a module":
+        model.model.norm = Gated(model.model.norm)
+        gate = model.model.norm.gate
+    else:
+        forward, gate, model.forward = model.forward, torch.zeros(()), with_z_loss
+    for value in (0.0, 1e-2):
+        gate.fill_(value)
+        assert_same_loss(model, batch_of("right"))
+
+
 def test_only_a_hook_that_could_see_values_costs_the_unpadding():
     model, seen = tiny_lm(), []
     layer = model.model.layers[0].mlp
@@ -88,6 +127,7 @@ def test_a_module_that_draws_by_the_shape_gets_the_padded_batch():
     def model():
         result = tiny_lm()
         result.model.embed_tokens = Noisy(128, 32)
+        result.model.__class__ = type("AllOfItsOwn", (type(result.model),), {})
         return result
 
     accelerator, ours, batches = accelerator_on(), model(), [batch_of("right")] * 2
@@ -110,8 +150,16 @@ class Configured(nn.Module):
         self.factors, self._private, self.offset, self.function = [1.0, 1.0], 1.0, torch.zeros(4), torch.tanh
 
     def forward(self, x):
-        x = self.function(x) ** self.config.inner.power * self.factors[1] * self._private * SETTINGS["factor"]
-        return x + self.config.table["shift"] + self.offset
+        x = self.function(x) ** self.config.inner.power * self.factors[1] * self._private * self.factor()
+        return x + self.config.table["shift"] + self.offset + getattr(self, "late", 0)
+
+    def factor(self):
+        return SETTINGS["factor"]
+
+
+class Negated(Configured):
+    def forward(self, x):
+        return -super().forward(x)
 
 
 EDITS = {
@@ -121,6 +169,8 @@ EDITS = {
     "a private number": lambda m, _: setattr(m, "_private", 2.0),
     "a plain tensor": lambda m, _: setattr(m, "offset", torch.ones(4)),
     "a function": lambda m, _: setattr(m, "function", torch.sin),
+    "a first buffer": lambda m, _: m.register_buffer("late", torch.ones(4)),
+    "the class": lambda m, _: setattr(m, "__class__", Negated),
     "a global": lambda _, patch: patch.setitem(SETTINGS, "factor", 2.0),
 }
 
@@ -171,27 +221,35 @@ def test_a_counter_keeps_counting_unless_capture_is_asked_for():
 
 
 class TwoOutputs(nn.Module):
-    def __init__(self):
+    def __init__(self, writes):
         super().__init__()
         self.main, self.side = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.shift = nn.Parameter(torch.ones(8)) if writes else None
 
     def forward(self, x):
+        if self.shift is not None:
+            x += self.shift
         return x + self.main(x), self.side(x).tanh()
 
 
 class UsesOneSide(nn.Module):
-    def __init__(self):
+    def __init__(self, writes=False):
         super().__init__()
         torch.manual_seed(0)
-        self.blocks = nn.ModuleList([TwoOutputs(), TwoOutputs()])
+        self.blocks = nn.ModuleList([TwoOutputs(False), TwoOutputs(writes)])
 
     def forward(self, x):
         return (self.blocks[1](self.blocks[0](x)[0])[1])[:, :4]
 
 
-@pytest.mark.parametrize("mode", ["compile", "both"])
-def test_a_weight_behind_an_unused_output_of_a_compiled_block_is_not_decayed(mode):
-    accelerator, ours, plain, batches = accelerator_on(), UsesOneSide(), UsesOneSide(), regression_batches(5)
+@pytest.mark.parametrize(("mode", "writes"), [("compile", True), ("both", False)])
+def test_a_weight_behind_an_unused_output_of_a_compiled_block_is_not_decayed(mode, writes):
+    accelerator, ours, plain, batches = (
+        accelerator_on(),
+        UsesOneSide(writes),
+        UsesOneSide(writes),
+        regression_batches(5),
+    )
     first, second = (torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1) for model in (ours, plain))
     step = accelerator.make_step(mse, *accelerator.prepare(ours, first), **MODES[mode])
     for batch in batches:

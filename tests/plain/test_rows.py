@@ -97,3 +97,10 @@ def test_documents_that_only_a_collators_offsets_mark(name, monkeypatch):
     assert seen[-1] is batch[name]
     expected = [part.sum() for part in logprobs_from_logits(model, batch)[0].split([40, 4, 30])]
     assert_same(sequence_logprobs(model, batch), torch.stack(expected), 1e-5)
+
+
+def test_labels_that_are_written_to_in_inference_mode():
+    with torch.inference_mode():
+        batch = unpad(model := tiny_lm(), batch_of("right"))
+        batch["labels"][:, 3:] = -100
+        assert causal_lm_loss(model, batch).weight == 8

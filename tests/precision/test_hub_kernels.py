@@ -14,7 +14,7 @@ from accel_ext import PrecisionPolicy, trainers
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.watch.modules import ModuleWatch
 from tests.support import CAPTURE, MODES, accelerator_on, own_loss, tiny_lm, token_batches
-from tests.trainers.support import trainer_of
+from tests.trainers.support import on, trainer_of
 
 pytestmark = pytest.mark.skipif(not transformers.utils.is_kernels_available(), reason="needs `kernels`")
 
@@ -174,6 +174,7 @@ def test_a_trainer_keeps_the_policy_when_it_evaluates(load, tmp_path):
     args = {"bf16": True, "max_steps": 2, "eval_strategy": "steps", "eval_steps": 1}
     policy, model = PrecisionPolicy(keep_fp32=("norm",)), functools.partial(load, torch.bfloat16, RMSNorm=Doubling)
     trainer = trainer_of(trainers.Trainer, tmp_path, model, args, eval_dataset=rows, precision_policy=policy)
+    norm, ones, seen = trainer.model.model.norm, torch.ones(32, dtype=torch.bfloat16), []
+    trainer.add_callback(on("on_evaluate", lambda _: seen.append(torch.allclose(norm(ones), 2 * norm.weight))))
     trainer.train()
-    norm = trainer.model.model.norm
-    assert torch.allclose(norm(torch.ones(32, dtype=torch.bfloat16)), 2 * norm.weight)
+    assert seen == [True, True] and norm(ones).dtype == torch.bfloat16

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from accel_ext import PrecisionPolicy
+from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from tests.support import EAGER, accelerator_on, assert_same, mlp, mse, regression_batches, tiny_lm, token_batches
 
@@ -69,6 +69,7 @@ def test_a_state_dict_a_pickle_and_save_pretrained_hold_the_masters(tmp_path):
     for found in (state, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
         assert_same(dict(found) if found is state else found, expected)
     assert_same(pickle.loads(pickle.dumps(model.lm_head)), expected.lm_head)
+    assert_same(torch.nn.Parameter(copy.deepcopy(model).lm_head.weight.data)[:], expected.lm_head.weight)
 
 
 @pytest.mark.parametrize("policy", [COMPACT, PrecisionPolicy(moments="int8")], ids=["compact", "8-bit moments"])
@@ -105,3 +106,6 @@ def test_merging_an_adapter_for_a_while_leaves_its_half_base_as_it_was():
     model.unmerge_adapter()
     assert_same(model, dict(before))
     step(batch)
+    model.merge_adapter()  # for good, which half precision would mostly round away
+    with pytest.raises(PrecisionError, match="something writes to it"):
+        step(batch)

@@ -103,7 +103,7 @@ class Block(nn.Module):
 
 
 def test_odd_uses_of_layers_and_edits_between_steps(monkeypatch):
-    monkeypatch.setattr("accel_ext.step.direct._KNOWN_CODE", ("",))
+    monkeypatch.setattr("accel_ext.step.direct.has_users_class", lambda module: False)
 
     def make():
         torch.manual_seed(0)
@@ -150,7 +150,7 @@ class Pair(nn.Module):
 
 def test_neither_an_early_evaluation_nor_an_error_nor_a_nan_spoils_later_updates(monkeypatch):
     """RMSprop runs its own update, on buffers that are clipped in place. Its weights do not fill their rows."""
-    monkeypatch.setattr("accel_ext.step.direct._KNOWN_CODE", ("",))
+    monkeypatch.setattr("accel_ext.step.direct.has_users_class", lambda module: False)
 
     def make():
         torch.manual_seed(0)

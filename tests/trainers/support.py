@@ -110,3 +110,8 @@ def compare(folder, kinds=(trainers.Trainer, transformers.Trainer), mode="eager"
 def with_and_without_the_mixin(body, base=transformers.Trainer):
     """`body` is a class with a user's overrides."""
     return type("Ours", (body, trainers.StepMixin, base), {}), type("Stock", (body, base), {})
+
+
+def on(event, action):
+    """A callback that calls `action(model)`."""
+    return type("Callback", (transformers.TrainerCallback,), {event: lambda *_, model, **__: action(model) and None})()

@@ -11,14 +11,9 @@ from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from accel_ext import PrecisionPolicy, trainers
 from tests.support import assert_same
-from tests.trainers.support import assert_same_run, compare, examples, llama, logs, lora, trainer_of
+from tests.trainers.support import assert_same_run, compare, examples, llama, logs, lora, on, trainer_of
 
 SHORT = {"max_steps": 2}
-
-
-def on(event, action):
-    """A callback that calls `action(model)`."""
-    return type("Callback", (transformers.TrainerCallback,), {event: lambda *_, model, **__: action(model) and None})()
 
 
 def test_an_optimizer_that_runs_in_gradient_hooks(tmp_path):
@@ -155,3 +150,27 @@ def test_resuming_passes_over_a_half_written_checkpoint(tmp_path, state):
     assert_same(resumed.model, whole.model)
     with pytest.raises(ValueError, match="No valid checkpoint"):
         trainer_of(trainers.Trainer, tmp_path / "empty").train(True)
+
+
+def test_a_callback_may_copy_the_model_and_load_its_own_state(tmp_path):
+    def swap(model):
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+        (twin := copy.deepcopy(model)).state_dict()
+        twin.model.embed_tokens.weight.data.zero_()
+        assert not twin.state_dict()["model.embed_tokens.weight"].any()
+
+    args, callbacks = SHORT | {"bf16": True}, [on("on_step_end", swap)]
+    (trainer := trainer_of(trainers.Trainer, tmp_path, frozen_embedding, args, callbacks=callbacks)).train()
+    assert_same(trainer.model.model.embed_tokens, llama().model.embed_tokens)
+
+
+@pytest.mark.filterwarnings("ignore:accel_ext")
+def test_weights_that_are_loaded_between_two_runs_replace_the_masters(tmp_path):
+    seen = []
+    callbacks = [on("on_train_begin", lambda model: seen.append(copy.deepcopy(model.state_dict())))]
+    args = SHORT | {"learning_rate": 1e-4}
+    trainer = trainer_of(trainers.Trainer, tmp_path, lambda: llama().bfloat16(), args, callbacks=callbacks)
+    trainer.train()
+    trainer.model.load_state_dict(llama().state_dict())
+    trainer.train()
+    assert_same(*seen)

@@ -1,12 +1,14 @@
 import functools
 import importlib
 import sys
+import types
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.llama import modeling_llama
 
 from accel_ext import CaptureError, trainers
 from tests.support import mlp, regression_batches, tiny_config, tiny_lm
@@ -75,7 +77,10 @@ def ignoring_the_count():
         return type(model).forward(model, input_ids, attention_mask, labels=labels, use_cache=False)
 
     model = llama()
-    model.forward = functools.wraps(model.forward)(forward)
+    as_the_librarys = types.FunctionType(
+        forward.__code__, vars(modeling_llama), None, (None, None), forward.__closure__
+    )
+    model.forward = functools.wraps(model.forward)(as_the_librarys)
     return model
 
 

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -33,7 +36,9 @@ SET_UPS = {
 
 
 def masters(trainer):
-    return {name: value.float() for name, value in trainer.accelerator.get_state_dict(trainer.model).items()}
+    """As the last checkpoint has them."""
+    (path,) = Path(trainer.args.output_dir, "checkpoint-6").glob("*.safetensors")
+    return {name: value.float() for name, value in safetensors.torch.load_file(path).items()}
 
 
 def train(kind, folder, checkpoint=None, args=(), **keywords):
@@ -51,10 +56,12 @@ def test_resume_is_exact_and_the_saved_model_is_whole(tmp_path, name):
 
     whole.save_model(tmp_path / "model")
     if name == "LoRA":
-        loaded = peft.PeftModel.from_pretrained(half(), tmp_path / "model").float()
+        loaded = peft.PeftModel.from_pretrained(half(), tmp_path / "model").bfloat16()
     else:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    assert_same(loaded, masters(whole))
+        last = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-6")
+        assert_same({key: last.get_parameter(key).data for key in masters(whole)}, masters(whole))
+    assert_same(loaded, whole.model)
     assert any((value != value.bfloat16()).any() for value in masters(whole).values())
     assert torch.load(tmp_path / "whole/checkpoint-2/training_args.bin", weights_only=False).logging_nan_inf_filter
 
@@ -71,7 +78,7 @@ def test_a_checkpoint_of_one_class_resumes_in_the_other(tmp_path, first):
     assert first == "8-bit moments" or state[0].keys() == {"step", "exp_avg", "exp_avg_sq"}
 
 
-@pytest.mark.parametrize("model", [half, lora])
+@pytest.mark.parametrize("model", [llama, lora])
 def test_the_best_model_comes_back_with_whole_masters(tmp_path, model):
     args = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     args |= {"metric_for_best_model": "loss", "bf16": True}

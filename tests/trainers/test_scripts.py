@@ -115,10 +115,9 @@ def test_a_weight_that_is_unfrozen_under_mixed_precision_gets_a_master(tmp_path)
     def thaw(trainer):
         trainer.optimizer.param_groups[0]["params"].append(trainer.model.lm_head.weight.requires_grad_())
 
-    with pytest.warns(UserWarning, match="start from the rounded values"):
-        ours, stock = (train(kind, tmp_path, {1: thaw}, {"bf16": True}, model=frozen_head) for kind in KINDS)
+    ours, stock = (train(kind, tmp_path, {1: thaw}, {"bf16": True}, model=frozen_head) for kind in KINDS)
     assert ours.step is not None and logs(ours) == [pytest.approx(line, rel=1e-2) for line in logs(stock)]
-    found, expected = (run.model.lm_head.weight - llama().lm_head.weight.bfloat16() for run in (ours, stock))
+    found, expected = (run.model.lm_head.weight - llama().lm_head.weight for run in (ours, stock))
     assert found.dtype == torch.float32 and found.norm().item() == pytest.approx(expected.norm().item(), rel=0.1)
 
 
@@ -137,4 +136,4 @@ def test_a_half_model_is_evaluated_as_it_was_loaded(tmp_path):
     assert ours.model.dtype == torch.bfloat16
     with pytest.warns(UserWarning, match="unless you pass bf16=True"):
         ours.train()
-    assert ours.model.dtype == torch.float32
+    assert ours.model.dtype == torch.bfloat16

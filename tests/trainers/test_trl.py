@@ -2,11 +2,12 @@ import dataclasses
 import math
 
 import pytest
+import safetensors.torch
 import torch
 
 from accel_ext import Accelerator, trainers
 from tests.data.support import CHATML, CLEAN_ROWS, chats, make_tokenizer
-from tests.quantised import quantised_lm, trainable
+from tests.quantised import quantised_lm
 from tests.support import assert_same, tiny_lm
 from tests.trainers.support import compare, logs, lora_config, trainer_of
 
@@ -85,7 +86,7 @@ def test_qlora_in_bf16_has_masters_and_resumes_exactly(tmp_path):
         args = {"max_steps": 2, "bf16": True, "save_strategy": "steps", "save_steps": 1}
         trainer = trainer_of(SFT[0], tmp_path, **sft(args, model=lambda: quantised(torch.bfloat16)), **adapter())
         trainer.train(checkpoint)
-        return trainable(trainer.model)
+        return safetensors.torch.load((tmp_path / "checkpoint-2/adapter_model.safetensors").read_bytes())
 
     whole = train()
     assert_same(train(str(tmp_path / "checkpoint-1")), whole)
