@@ -117,15 +117,13 @@ class Unpadded(dict[str, Any]):
         shape, tensors = self["input_ids"].shape, ((name, x) for name, x in self.items() if isinstance(x, Tensor))
         return [name for name, x in tensors if x.shape[:2] == shape or name == "position_ids"]
 
-    def widened(self, factor: float = 1) -> "Unpadded":
-        """With padding on the right, up to the next of a few widths that is `factor` times its own."""
+    def widened(self, width: int) -> "Unpadded":
+        """With padding on the right."""
         layout = layout_of(self)
         assert layout is not None
-        widest = layout.widest if self.width <= layout.widest else math.inf
-        more = int(min(ladder(math.ceil(self.width * factor)), widest)) - self.width
         entries = dict(self)
         for name in self.along_the_tokens():
-            padding = (0, 0) * (self[name].ndim - 2) + (0, more)
+            padding = (0, 0) * (self[name].ndim - 2) + (0, width - self.width)
             entries[name] = F.pad(self[name], padding, value=-100 if name == "labels" else 0)
         return Unpadded({name: x for name, x in entries.items() if name not in layout.restated}, layout)
 

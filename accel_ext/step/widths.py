@@ -5,10 +5,11 @@ keep their own width unless the loss does nothing along them but add up, and a t
 to the loss, its weight, its metrics or the gradients.
 """
 
+import math
 from collections.abc import Callable, Hashable
 
 from ..capture.audit import Audit
-from ..capture.inputs import Unpadded, ragged_length
+from ..capture.inputs import Unpadded, ladder, layout_of
 from ..check.checker import is_a_fault
 from ..check.comparison import Measurement
 from ..fast_paths import CannotCheck, FastPath, Selection, selected
@@ -34,13 +35,18 @@ class Widths:
 
     def rounded(self, batch: Batch, dropped: frozenset[FastPath]) -> Batch:
         """The prepared batch, with wider rows if that is known to change nothing."""
-        if not isinstance(batch, Unpadded) or ragged_length(batch) is None:
+        if not isinstance(batch, Unpadded) or (layout := layout_of(batch)) is None or layout.length is None:
             return batch
-        verdicts = self._verdicts.setdefault((frozenset(batch), tuple(batch.along_the_tokens())), [])
-        is_open = verdicts.count(None) == len(verdicts) < _MOST_TRIALS
-        if is_open and (wider := batch.widened(_MUCH_WIDER)).width >= _MUCH_WIDER * batch.width:
-            verdicts.append(self._agree(batch, wider, dropped))
-        return batch.widened() if True in verdicts else batch
+        names, wider = batch.along_the_tokens(), ladder(math.ceil(_MUCH_WIDER * batch.width))
+        verdicts = self._verdicts.setdefault((frozenset(batch), tuple(names)), [])
+        # The loss may yet run a model on the rows, and on a GPU a position past its last would end the process.
+        if verdicts.count(None) == len(verdicts) < _MOST_TRIALS and not batch.width <= layout.widest < wider:
+            verdicts.append(self._agree(batch, batch.widened(wider), dropped))
+        if True not in verdicts:
+            return batch
+        # Rows as long as the joined one add no shapes, and cost little unless a token has many values.
+        are_small = all(batch[name].ndim == 2 for name in names)
+        return batch.widened(max(ladder(batch.width), layout.length * are_small))
 
     def _measured(self, batch: Batch, dropped: frozenset[FastPath]) -> Measurement:
         with Trial(self._parts, Source(batch, lambda same: same), as_it_is=True) as trial:
