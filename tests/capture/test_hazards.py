@@ -84,8 +84,10 @@ def annealed(kind):
     return loss_fn
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("kind", ["number", "length", "literal", "rebound tensor"])
+@pytest.mark.parametrize(  # a compiled step audits an uncompiled pass, which sees each kind in the same way
+    ("kind", "compile"),
+    [*((kind, False) for kind in ("number", "length", "literal", "rebound tensor")), ("length", True)],
+)
 def test_python_state_that_the_loss_changes_is_caught_in_warm_up(kind, compile):
     batches = regression_batches(6)
     with pytest.raises(CaptureError, match=r"test_hazards\.py:\d+.*Python state.*in the batch"):

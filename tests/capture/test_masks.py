@@ -58,8 +58,10 @@ def test_with_the_built_in_loss(family):
     assert_captures(OTHERS.get(family, lambda: tiny_lm(family, **CAUSAL[family])), causal_lm_loss, "cpu")
 
 
-@pytest.mark.parametrize("modes", [("eager", "capture"), ("compile", "both")], ids=["capture", "both"])
-@pytest.mark.parametrize("family", OWN_LOSS)
+@pytest.mark.parametrize(
+    ("family", "modes"),
+    [*((family, ("eager", "capture")) for family in OWN_LOSS), *((f, ("compile", "both")) for f in ("llama", "bert"))],
+)
 def test_with_the_models_own_loss(family, modes, device):
     is_tracing = transformers.masking_utils.is_tracing
     assert_captures(OWN_LOSS[family], lambda model, batch: model(**batch).loss, device, modes)

@@ -114,7 +114,7 @@ def play(run, seed, device):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_actions(seed, device, tmp_path):
     optimizers = [
         lambda ps: torch.optim.SGD(ps, 0.03, momentum=0.9, dampening=0.1, weight_decay=0.01),

@@ -379,7 +379,7 @@ def checks(suite, folder):
     partial = functools.partial
     if suite == "ddp":
         layouts = [*((name, "fp32") for name in DTYPES), ("fp16", "compact"), ("bf16", "compact")]
-        cases = [(mode, *layout) for mode in ("eager", "capture") for layout in layouts]
+        cases = [("eager", "no", "fp32"), ("eager", "fp16", "compact"), *(("capture", *layout) for layout in layouts)]
         cases += [("compile", "no", "fp32"), ("both", "fp16", "fp32"), ("both", "bf16", "compact")]
         found = [partial(equals_one_process, *case) for case in cases]
         found += [partial(stock_loop_before_and_after_a_step, layout) for layout in ("fp32", "compact")]

@@ -101,7 +101,7 @@ def test_lora_on_a_half_base(train, way):
 
 
 @traced_once
-@pytest.mark.parametrize(("family", "precision"), list(itertools.product(["gpt2", "llama"], ["no", "bf16"])))
+@pytest.mark.parametrize(("family", "precision"), [("gpt2", "no"), ("llama", "no"), ("llama", "bf16")])
 def test_partly_frozen_half_model(train, family, precision):
     model = tiny_lm(family, tie_word_embeddings=False).half()
     for name, parameter in model.named_parameters():

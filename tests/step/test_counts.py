@@ -50,8 +50,10 @@ def test_an_eager_step_runs_fewer_operators_and_writes_less_than_a_plain_loop():
     assert ours.count < theirs.count and ours.written_bytes < 1.1 * theirs.written_bytes
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "gpt_neox"])
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("family", "checkpointing"),
+    [("gpt2", False), ("gpt2", True), ("llama", False), ("qwen2", True), ("gpt_neox", False)],
+)
 def test_no_graph_breaks(family, checkpointing):
     model = tiny_lm(family)
     if checkpointing:

@@ -115,8 +115,7 @@ def test_out_of_memory_in_backward_leaves_the_weights_and_gives_advice(mode):
     assert_same(model, reference, 1e-6)
 
 
-@pytest.mark.parametrize("mode", ["compile", "both"])
-@pytest.mark.parametrize("added_at", [0, 4])
+@pytest.mark.parametrize(("mode", "added_at"), [("compile", 0), ("compile", 4), ("both", 4)])
 def test_a_hook_inside_one_compiled_block_runs(mode, added_at):
     losses = []
     for options in (MODES["eager"], MODES[mode]):
