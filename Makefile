@@ -47,9 +47,9 @@ $(OLDEST)/installed: .venv/installed
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) $(CORE_TESTS)
 
-# Accelerate's own tests, from its source distribution, with our class swapped in.
+# The tests of Accelerate, transformers and TRL, on the stock classes and on ours. ARGS=--help lists the options.
 test-upstream: .venv/installed
-	$(BIN)/python -m tests.upstream
+	$(BIN)/python -m tests.upstream $(ARGS)
 
 # On a machine with a GPU, using the torch that $(PYTHON) has. PIECES picks some, and DEVICE=cpu is a rehearsal.
 DEVICE ?= cuda
