@@ -3,8 +3,10 @@
 import contextlib
 import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from tokenizers import normalizers, pre_tokenizers
 from torch import nn
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -43,10 +45,33 @@ def _framing(tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...]) -> set
     return {tag for tag in tags if not inline_reasoning(f"</{tag.strip('</>')}>")}
 
 
-def with_tokens(tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...]) -> PreTrainedTokenizerBase:
+def _adds_space_after(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
+    ids = tokenizer(f"{token}a", add_special_tokens=False)["input_ids"]
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).endswith(" a")
+
+
+def _add_space_only_at_start(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Some tokenizers start the text anew after each added token, and so put a space there, which the data lacks."""
+    backend = tokenizer.backend_tokenizer
+    steps: Any = backend.pre_tokenizer
+    for step in steps if hasattr(steps, "__getitem__") else [steps]:
+        if isinstance(step, pre_tokenizers.Metaspace):
+            step.prepend_scheme = "first"
+        elif isinstance(step, pre_tokenizers.ByteLevel):
+            step.add_prefix_space = tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = False
+    if steps is None and backend.normalizer and backend.normalizer.normalize_str("a b") == "▁a▁b":  # as in Llama 2
+        backend.normalizer = normalizers.Sequence([])
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.legacy = tokenizer.init_kwargs["legacy"] = False  # Some classes build those steps again from this.
+
+
+def with_tokens(
+    tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...], released: bool = False
+) -> PreTrainedTokenizerBase:
     """The tokenizer with `--add_tokens`. Their spelling is one token in any text, and decoding keeps them.
 
-    Tokens that frame a turn or a document are special instead, so that no text can pass for them.
+    Tokens that frame a turn or a document are special instead, so that no text can pass for them. With `released`,
+    the other text keeps the tokens that version 0.2.0 gave it.
     """
     plain = set(tokens) - _framing(tokenizer, tokens) - set(tokenizer.special_tokens_map.values())
     tokenizer.extra_special_tokens = [token for token in tokenizer.extra_special_tokens if str(token) not in plain]
@@ -55,6 +80,8 @@ def with_tokens(tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...]) -> 
         strips = {side: getattr(known.get(token), side, False) for side in ("lstrip", "rstrip")}
         tokenizer.add_tokens(AddedToken(token, special=token not in plain, normalized=False, **strips))
     tokenizer = copy.deepcopy(tokenizer)  # Only a copy forgets that a token used to be special.
+    if plain and not released and tokenizer.is_fast and _adds_space_after(tokenizer, min(plain)):
+        _add_space_only_at_start(tokenizer)
     for token in tokens:
         if (written := tokenizer.decode([tokenizer.convert_tokens_to_ids(token)])).strip() != token.strip():
             raise RecipeError(
