@@ -7,6 +7,7 @@ Each case runs in a process of its own. Linux only: it reads /proc.
 
 import argparse
 import csv
+import itertools
 import json
 import multiprocessing
 import tempfile
@@ -18,8 +19,8 @@ from pydoc_data.topics import topics
 
 def paragraphs(size: int) -> Iterator[str]:
     texts = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
-    while True:
-        for text in texts:
+    for turn in itertools.count():
+        for text in (f"{turn} {text}" for text in texts):  # Copies of a held-out row would not be tokenised.
             if (size := size - len(text)) < 0:
                 return
             yield text
@@ -32,6 +33,9 @@ def write_corpus(path: Path, size: int) -> None:
             csv.writer(file).writerows([text] for text in paragraphs(size))
         elif path.suffix == ".jsonl":
             file.writelines(json.dumps({"text": text}) + "\n" for text in paragraphs(size))
+        elif path.suffix == ".ndjson":
+            chats = ({"prompt": text[:40], "completion": text[40:] or "So."} for text in paragraphs(size))
+            file.writelines(json.dumps(chat) + "\n" for chat in chats)
         else:
             file.writelines(text + "\n\n" for text in paragraphs(size))
 
@@ -48,28 +52,29 @@ def measure(path: Path, tokenizer_name: str, streaming: bool) -> str:
 
     encoder = Encoder(AutoTokenizer.from_pretrained(tokenizer_name), 1024)
     before = mebibytes("VmRSS")
-    start = time.perf_counter()
+    start = time.process_time()
     data = Splits(Files([str(path)]), None, encoder, streaming=streaming, cache_dir=path.parent / "cache")
     for update in Loader(data, batch_size=8).updates(Position()):
         if update.ends_epoch:
             break
-    seconds = time.perf_counter() - start
-    return f"{data.tally.tokens:,} | {before} | {mebibytes('VmHWM')} | {seconds:.0f}"
+    seconds = time.process_time() - start
+    tokens = data.tally.tokens + data.read[1][1].tally.tokens
+    return f"{tokens:,} | {before} | {mebibytes('VmHWM')} | {seconds:.0f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 200])
-    parser.add_argument("--formats", nargs="+", choices=["txt", "jsonl", "csv"], default=["txt"])
+    parser.add_argument("--formats", nargs="+", choices=["txt", "jsonl", "csv", "chat"], default=["txt"])
     parser.add_argument("--streaming", action="store_true")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    print("| corpus | tokens | resident before, MiB | peak resident, MiB | seconds |")
+    print("| corpus | tokens | resident before, MiB | peak resident, MiB | CPU seconds |")
     print("|---" * 5 + "|")
     for suffix in arguments.formats:
         for megabytes in arguments.megabytes:
             with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-                write_corpus(path := Path(folder) / f"corpus.{suffix}", megabytes * 10**6)
+                write_corpus(path := Path(folder) / f"corpus.{suffix.replace('chat', 'ndjson')}", megabytes * 10**6)
                 row = pool.apply(measure, (path, arguments.tokenizer, arguments.streaming))
             print(f"| {megabytes} MB {suffix} | {row} |", flush=True)
 

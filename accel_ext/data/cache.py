@@ -19,7 +19,7 @@ from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
 
-_FORMAT = 3  # Raise this with any change to how documents become tokens.
+_FORMAT = 4  # Raise this with any change to how documents become tokens.
 _FILES = ("tokens.bin", "bounds.bin", "continues.bin")
 
 

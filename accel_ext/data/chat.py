@@ -82,12 +82,12 @@ class ChatEncoder:
         if rendered:
             chat.notes.add("rendered")
         if rendered or chat.raw or not self._tokenizer.chat_template:
-            return [self._joined(chat, disguise)], False
+            return [self._joined(chat, disguise, limit)], False
         try:
             drafts, cut_short = self._drafts(chat, disguise, limit)
         except Refusal as refusal:
             raise DataError(f"{chat.place}: {self._template_name} {refusal}") from refusal
-        return [self._labelled(draft, chat, disguise, cut=True) for draft in drafts], cut_short
+        return [self._labelled(draft, chat, disguise, limit, cut=True) for draft in drafts], cut_short
 
     def _drafts(self, chat: Conversation, disguise: Disguise, limit: int) -> tuple[list[Draft], bool]:
         spelled = [self._template.spell(message) for message in chat.messages]
@@ -105,7 +105,7 @@ class ChatEncoder:
                 continue
             # A prompt can shrink when the user speaks, as reasoning is dropped. After that, prompts only grow.
             if drafts and len(prompt) > count_at and chat.messages[index - 1].role == "user":
-                if (tokens := self._labeller.count(prompt, disguise)) >= limit:
+                if (tokens := self._labeller.count(prompt, disguise, limit)) >= limit:
                     return drafts, True
                 count_at = len(prompt) * limit / max(tokens, 1)
             reply, stop = self._replies.find(spelled[:index], prompt, message, chat.variables, chat.notes)
@@ -119,7 +119,7 @@ class ChatEncoder:
             drafts[-1].text = whole if whole.startswith(drafts[-1].text) else drafts[-1].text
         return drafts, False
 
-    def _joined(self, chat: Conversation, disguise: Disguise) -> Example:
+    def _joined(self, chat: Conversation, disguise: Disguise, limit: int) -> Example:
         """A prompt and a completion as they are, with one BOS and one token to stop on."""
         *others, prompt, completion = (message.content for message in chat.messages)
         if others or chat.variables:
@@ -130,14 +130,14 @@ class ChatEncoder:
             stop, text = ends[0], completion + ends[0]
         draft = Draft("")
         draft.add(prompt, text, stop)
-        ids, trained = self._labelled(draft, chat, disguise, cut=False)
+        ids, trained = self._labelled(draft, chat, disguise, limit, cut=not chat.released)
         prefix = [] if ids[: len(self._prefix)].tolist() == self._prefix else self._prefix
         return np.r_[prefix, ids].astype(np.int32), np.r_[[False] * len(prefix), trained].astype(bool)
 
-    def _labelled(self, draft: Draft, chat: Conversation, disguise: Disguise, cut: bool) -> Example:
-        example, last_tokens, spanned = self._labeller.label(draft, disguise, cut)
-        if spanned:
-            chat.notes.add("cut_border" if cut else "border")
+    def _labelled(self, draft: Draft, chat: Conversation, disguise: Disguise, limit: int, cut: bool) -> Example:
+        example, last_tokens, spanned = self._labeller.label(draft, disguise, cut, limit)
+        if spanned and cut:
+            chat.notes.add("cut_border")
         if not self._stop_ids.issuperset(last_tokens):
             raise DataError(
                 f"{chat.place}: {self._stops[0].token!r} is not a token of its own after this reply, "

@@ -12,10 +12,16 @@ from .tally import Notes
 
 @dataclass
 class Text:
-    """One document. A text file comes in pieces, so that it never has to fit in memory."""
+    """One document. A text file comes in pieces, so that it never has to fit in memory.
+
+    A part of a document says whether it `opens` and `closes` that. The second is known once its pieces are read.
+    """
 
     place: str
     pieces: Iterable[str]
+    is_file: bool = False
+    opens: bool = True
+    closes: bool = True
 
 
 @dataclass
@@ -23,7 +29,8 @@ class Conversation:
     """Messages, and the `variables` that the chat template takes beside them, such as `tools`.
 
     It is a `pair` if the data gave its last two messages as plain strings, which need no template. If it is also
-    `raw`, they are two parts of one text, and no template is applied.
+    `raw`, they are two parts of one text, and no template is applied. With `released`, it is for a run that version
+    0.2.0 or an earlier one began.
     """
 
     place: str
@@ -32,6 +39,7 @@ class Conversation:
     pair: bool = False
     notes: Notes = field(default_factory=Notes)
     raw: bool = False
+    released: bool = False
 
 
 @dataclass

@@ -10,6 +10,8 @@ import numpy as np
 from .specials import Disguise
 
 _WORD_START = re.compile(r"(?<=\S) \S")  # Tokenizers start a word at its leading space.
+_CHARS_PER_TOKEN = 16  # A first guess, from above.
+_SPARE_TOKENS = 64  # Those next to a cut may differ from the whole text's.
 
 Example = tuple[np.ndarray, np.ndarray]  # Token ids, and which of them are labels.
 
@@ -47,15 +49,30 @@ class Labeller:
         self._added = set(tokenizer.added_tokens_decoder)
         self._adds_space = "".join(self._encode("a", True).tokens).startswith(("▁", "Ġ"))
 
-    def count(self, text: str, disguise: Disguise) -> int:
-        return len(self._tokenize(text, disguise)[0])
+    def count(self, text: str, disguise: Disguise, limit: int) -> int:
+        """The number of tokens, or some number above `limit` if there are more."""
+        return len(self._start_of(text, disguise, limit)[1])
 
-    def label(self, draft: Draft, disguise: Disguise, cut: bool) -> tuple[Example, list[int], bool]:
-        """Return the example, each reply's last token, and whether a token spanned the start of a reply.
+    def _start_of(self, text: str, disguise: Disguise, limit: int) -> tuple[str, np.ndarray, np.ndarray]:
+        """Tokenise enough of the text for `limit` tokens. The tokenizer takes some 300 bytes for each character."""
+        size = _CHARS_PER_TOKEN * (enough := limit + _SPARE_TOKENS)
+        while True:
+            ids, offsets = self._tokenize(text[:size], disguise)
+            if size >= len(text) or len(ids) > enough:
+                return text[:size], ids, offsets
+            size *= 2
+
+    def label(self, draft: Draft, disguise: Disguise, cut: bool, limit: int) -> tuple[Example, list[int], bool]:
+        """Return the example, each whole reply's last token, and whether a token spanned the start of a reply.
 
         With `cut`, such a token is avoided by tokenising the prompt and the reply apart, as they are in serving.
+        The example may end anywhere after `limit` tokens.
         """
-        ids, offsets = self._tokenize(draft.text, disguise)
+        text, ids, offsets = self._start_of(draft.text, disguise, limit)
+        whole = [span for span in draft.spans if span.end <= len(text)]
+        # A reply beyond the end keeps the last token, which shows that the example has one.
+        rest = [Span(min(span.start, len(text) - 1), len(text), len(text)) for span in draft.spans[len(whole) :][:1]]
+        draft = Draft(text, whole + rest)
         starts = self._inside_tokens([span.start for span in draft.spans], ids, offsets)
         stops = self._inside_tokens([at for span in draft.spans for at in (span.stop, span.end)], ids, offsets)
         cuts = sorted({*(starts if cut else ()), *stops})
@@ -70,7 +87,7 @@ class Labeller:
             end = int(np.searchsorted(offsets[:, 0], span.end))
             trained[first:end] = True
             last_tokens.append(int(ids[end - 1]))
-        return (ids, trained), last_tokens, bool(starts)
+        return (ids, trained), last_tokens[: len(whole)], bool(starts)
 
     def _inside_tokens(self, places: list[int], ids: np.ndarray, offsets: np.ndarray) -> list[int]:
         following = np.searchsorted(offsets[:, 1], places, side="right").tolist()

@@ -27,8 +27,7 @@ def to_document(cells: Cells, tally: Tally) -> Document | None:
     if layout == ("text",) and cells.column("text") == cells.column("chosen") and _holds_messages(cells):
         layout = ("prompt", "chosen") if cells.has("prompt") else layout  # Answers alone would lack their questions.
     is_text = layout == ("text",) and not _holds_messages(cells)
-    if mark := parts.marked_bad(cells, is_text):
-        tally.note("marked_bad", place, repr(mark))
+    if parts.is_left_out(cells, is_text, tally):
         return None
     document: Document
     if is_text:
@@ -50,7 +49,7 @@ def _holds_messages(cells: Cells) -> bool:
 
 def _conversation(cells: Cells, layout: Layout) -> Conversation:
     notes = Notes()
-    reader = TurnReader(cells.place, cells.columns.names, notes)
+    reader = TurnReader(cells.place, cells.columns, notes)
     pair = False
     if len(layout) == 1 and layout != ("chosen",):
         messages = reader.messages(cells.take(layout[0]), str(cells.column(layout[0])))
@@ -65,9 +64,11 @@ def _conversation(cells: Cells, layout: Layout) -> Conversation:
         if layout[0] == "instruction":
             messages = parts.take_history(cells, reader) + messages
         pair = layout[0] == "prompt" and parts.are_strings(cells, layout)
-    parts.note_oddities(cells, messages, notes)
+    parts.note_oddities(messages, notes)
     messages = parts.with_system(cells, reader, messages)
-    return Conversation(cells.place, messages, parts.take_variables(cells, layout), pair, notes)
+    return Conversation(
+        cells.place, messages, parts.take_variables(cells, layout), pair, notes, released=cells.columns.released
+    )
 
 
 def _preferred(cells: Cells, reader: TurnReader, prompt: list[Message]) -> list[Message]:
@@ -82,6 +83,6 @@ def _preferred(cells: Cells, reader: TurnReader, prompt: list[Message]) -> list[
         cells.used.discard(str(cells.column("prompt")))
     start = len(chosen) - 1
     if isinstance(rejected := parts.json_messages(cells.peek("rejected")) or cells.peek("rejected"), list) and rejected:
-        others = TurnReader(cells.place, cells.columns.names, Notes()).messages(rejected, "rejected")
+        others = TurnReader(cells.place, cells.columns, Notes()).messages(rejected, "rejected")
         start = next((at for at, (a, b) in enumerate(zip(chosen, others, strict=False)) if a != b), start)
     return [*parts.only_read(chosen[:start]), *chosen[start:]]

@@ -1,16 +1,20 @@
 """The parts that records of several layouts have: a prompt, an answer, a system message, tools and marks."""
 
 import json
+import re
 from typing import Any
 
 from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, holds_text, is_blank
 from .columns import ROW_MARKS, Cells, Layout
 from .errors import DataError
+from .files import is_held_out
+from .marks import refuse_unread
 from .messages import Message
 from .tally import Notes, Tally
 from .turns import TurnReader
 
 LISTS_OF_MESSAGES = ("messages", "conversations", "conversation")
+_TEXT_PARTS = re.compile(r'\[\s*\{\s*"(text|type)"\s*:.*\}\s*\]', re.DOTALL)
 _RENDERING_ARGUMENTS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages", "prompt"),
     *("return_assistant_tokens_mask", "self", "tokenize", "tools"),
@@ -70,7 +74,22 @@ def with_system(cells: Cells, reader: TurnReader, messages: list[Message]) -> li
         if messages[0].content == cells.peek("system"):
             cells.take("system")
         return messages
-    return [*reader.turns(cells.take("system"), "system", "system"), *messages]
+    system = cells.take("system")
+    if isinstance(system, str) and _TEXT_PARTS.fullmatch(system):  # in a CSV cell
+        system = as_list(system, cells.place, "system")
+    if isinstance(system, list) and all(isinstance(part, dict) and "text" in part for part in system):
+        system = {"role": "system", "content": system}  # Bedrock and Anthropic list its parts.
+    return [*reader.turns(system, "system", "system"), *messages]
+
+
+def unwrapped(row: dict[str, Any], place: str) -> dict[str, Any]:
+    """OpenAI's pairs have the prompt and its tools inside `input`."""
+    inner = row.get("input")
+    if "preferred_output" not in row or not (isinstance(inner, dict) or str(inner).startswith("{")):
+        return row
+    inner = as_object(inner, place, "input")
+    outer = {name: value for name, value in row.items() if name != "input"}
+    return outer | {"prompt" if name == "messages" else name: value for name, value in inner.items()}
 
 
 def take_variables(cells: Cells, layout: Layout) -> dict[str, Any]:
@@ -90,8 +109,11 @@ def take_variables(cells: Cells, layout: Layout) -> dict[str, Any]:
     return {name: value for name, value in variables.items() if not is_blank(value)}
 
 
-def marked_bad(cells: Cells, is_text: bool) -> str | None:
-    """The column that says not to train on this row."""
+def is_left_out(cells: Cells, is_text: bool, tally: Tally) -> bool:
+    """Whether a column says not to train on this row."""
+    if cells.columns.training and isinstance(split := cells.peek("split"), str) and is_held_out(split):
+        tally.note("marked_held_out", cells.place, repr(split))
+        return True
     for name in ROW_MARKS:
         value = cells.peek(name)
         # Beside plain text, a label of 0 is a class, as in data for sentiment.
@@ -100,18 +122,20 @@ def marked_bad(cells: Cells, is_text: bool) -> str | None:
         if (weight := as_weight(value)) is not None and (weight <= 0 or weight == 1):
             cells.take(name)
             if weight <= 0:
-                return cells.column(name)
-    return None
+                tally.note("marked_bad", cells.place, repr(cells.column(name)))
+                return True
+    return False
 
 
-def note_oddities(cells: Cells, messages: list[Message], notes: Notes) -> None:
+def note_oddities(messages: list[Message], notes: Notes) -> None:
     if any(message.is_empty for message in messages):
         notes.add("empty_turn")
-    if as_weight(cells.peek("weight")) not in (None, 1):
-        notes.add("odd_weight")
 
 
 def note_unused(cells: Cells, tally: Tally) -> None:
+    if not cells.columns.released:
+        refuse_unread(cells)
+    cells.take("schemaversion")
     # A list of numbers may be a mask that says what to train on.
     if unused := [name for name, cell in cells.unused().items() if holds_text(cell) or (type(cell) is list and cell)]:
         tally.note("unused_columns", cells.place, *map(repr, unused))

@@ -24,8 +24,7 @@ def to_pair(cells: Cells, tally: Tally) -> Preference | None:
         others = [repr(column) for column, value in cells.row.items() if holds_text(value)]
         tally.note("not_pairs" if others else "blank_rows", place, *others)
         return None
-    if mark := parts.marked_bad(cells, is_text=False):
-        tally.note("marked_bad", place, repr(mark))
+    if parts.is_left_out(cells, False, tally):
         return None
     if not all(map(cells.has, PAIR)):
         tally.note("one_sided", place)
@@ -36,7 +35,7 @@ def to_pair(cells: Cells, tally: Tally) -> Preference | None:
             "to_parquet, or if this is meant as text, make it the content of a message"
         )
     notes = Notes()
-    reader = TurnReader(place, cells.columns.names, notes)
+    reader = TurnReader(place, cells.columns, notes)
     sides = [reader.turns(parts.take_side(cells, side), "assistant", side) for side in PAIR]
     name, prompt = _prompt_of(cells, reader, is_needed=not any(map(_opens, sides)))
     strings = name in ("prompt", "") and parts.are_strings(cells, ("prompt", *PAIR))
@@ -50,11 +49,13 @@ def to_pair(cells: Cells, tally: Tally) -> Preference | None:
         prompt, sides = _split_conversations(sides, are_whole)
     elif not prompt:
         raise parts.no_prompt(cells)
-    parts.note_oddities(cells, [*prompt, *sides[0], *sides[1]], notes)
+    parts.note_oddities([*prompt, *sides[0], *sides[1]], notes)
     variables = parts.take_variables(cells, (name,))
     sides = [parts.with_system(cells, reader, [*parts.only_read(prompt), *side]) for side in sides]
     parts.note_unused(cells, tally)
-    return Preference(place, *(Conversation(place, side, variables, strings, notes, raw) for side in sides))
+    return Preference(
+        place, *(Conversation(place, side, variables, strings, notes, raw, cells.columns.released) for side in sides)
+    )
 
 
 def _is_printed(cell: Any) -> bool:
@@ -65,7 +66,7 @@ def _prompt_of(cells: Cells, reader: TurnReader, is_needed: bool) -> tuple[str, 
     """The usual name of the column that holds the prompt, and its messages. Both are empty if there is none."""
     for name in filter(cells.has, parts.LISTS_OF_MESSAGES):
         try:
-            messages = TurnReader(cells.place, cells.columns.names, Notes()).messages(cells.peek(name), name)
+            messages = TurnReader(cells.place, cells.columns, Notes()).messages(cells.peek(name), name)
         except DataError:
             if is_needed:
                 raise

@@ -1,6 +1,6 @@
-"""The digest that version 0.1.0 gave some data. Nothing here is trained on, and none of it may change.
+"""The share that released versions held out, and the digest that version 0.1.0 gave. None of this may change.
 
-That version's checkpoints know their data only by a digest of its tokens and labels. Where its labels were wrong,
+Version 0.1.0's checkpoints know their data only by a digest of its tokens and labels. Where its labels were wrong,
 the same data now has another digest. Making the old labels again is the only way to tell that from other data.
 """
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from . import streaming
 from .cells import as_list, as_text, fold
+from .corpus import Corpus
 from .documents import Text
 from .files import format_of
 from .readers import Record, read_records
@@ -30,6 +31,14 @@ class _Chat(NamedTuple):
     messages: list[dict[str, Any]]
     first_trained: int
     tools: Any
+
+
+def first_share(corpus: Corpus, percent: float) -> int:
+    """How many examples, or tokens of plain text, were held out from the start of the data."""
+    starts = np.flatnonzero(~corpus.continues)
+    total, least = (len(starts), 1) if corpus.chat else (len(corpus), 16)
+    size = max(min(max(round(total * percent / 100), least), total - least), 0)
+    return int(starts[size]) if corpus.chat else size
 
 
 def released_digest(source: Source, encoder: Encoder, streamed: bool) -> str | None:
@@ -54,14 +63,16 @@ def released_digest(source: Source, encoder: Encoder, streamed: bool) -> str | N
 
 def _documents(source: Source) -> Iterator[Any]:
     if isinstance(source, Split):
-        yield from _in_records(source.records(), source.text_column)
+        yield from _in_records(source.records(), source.columns.text_column)
     elif isinstance(source, Files):
         for path in source.paths:
             if format_of(path) == "text":
                 yield from source.text_file(path, Tally())
             else:
-                records = read_records(path, source.encoding, lambda names: bool(_columns(names, source.text_column)))
-                yield from _in_records(records, source.text_column)
+                records = read_records(
+                    path, source.encoding, lambda names: bool(_columns(names, source.columns.text_column))
+                )
+                yield from _in_records(records, source.columns.text_column)
     else:
         yield from source.documents(Tally())
 

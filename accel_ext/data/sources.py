@@ -1,22 +1,26 @@
 """Where documents come from: local files, a `datasets` data set, or Python's own documentation."""
 
+import copy
+import hashlib
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .columns import Cells, Columns
 from .documents import Document, Text
 from .errors import DataError, brief
-from .files import find_files, format_of
+from .files import find_files, format_of, is_gzipped, is_held_out
 from .layouts import to_document
+from .parts import unwrapped
 from .preferences import to_pair
 from .readers import Record, read_records, read_text
 from .tally import Tally
 
 _ROWS_TO_FIND_A_COLUMN = 100
+_COMPRESSION = 3  # About how much smaller gzip and Parquet make a text.
 
 
 @dataclass
@@ -32,6 +36,22 @@ class Source:
     def version(self) -> Any:
         """A JSON value that changes whenever the documents may have."""
         raise NotImplementedError
+
+    def contents(self) -> Any:
+        """Like `version`, but the same for a copy of the data elsewhere."""
+        return self.version()
+
+    def first(self, tally: Tally) -> Document | None:
+        """A document that shows what kind the source holds."""
+        return next(self.documents(tally), None)
+
+    def parts(self) -> Sequence[tuple["Source", int]]:
+        """The sources that a stream mixes, each with about how many characters it has."""
+        return [(self, 1)]
+
+    def for_training(self) -> tuple["Source", Sequence["Source"]]:
+        """This source without what it marks as held-out data, and the sources that hold that."""
+        return self, []
 
 
 @dataclass
@@ -53,7 +73,8 @@ class Files(Source):
     """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row.
 
     `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`. With `pairs`,
-    each record is read as a preference pair, with both of its sides.
+    each record is read as a preference pair, with both of its sides. With `released`, the files are read as version
+    0.2.0 read them, to resume a run that it began.
     """
 
     def __init__(
@@ -65,18 +86,47 @@ class Files(Source):
         keep_linebreaks: bool = True,
         columns: Mapping[str, str] | None = None,
         pairs: bool = False,
+        released: bool = False,
     ) -> None:
         super().__init__(", ".join(names))
-        self.paths, self.passed_over = find_files(names)
-        self.text_column, self.encoding, self.keep_linebreaks = text_column, encoding, keep_linebreaks
-        self.columns, self.pairs = dict(columns or {}), pairs
+        self.paths, self._held_out, self.passed_over = find_files(names)
+        if released:
+            self.paths = list({path.resolve(): path for path in self.paths}.values())
+        self.encoding, self.keep_linebreaks = encoding, keep_linebreaks
+        self.columns = Columns(text_column, dict(columns or {}), pairs, released=released)
+
+    def _of(self, paths: list[Path], passed_over: Sequence[Path] = ()) -> Self:
+        files = copy.copy(self)
+        files.name = str(paths[0]) if len(paths) == 1 and paths != self.paths else self.name
+        files.paths, files.passed_over = paths, list(passed_over)
+        return files
+
+    def parts(self) -> Sequence[tuple[Source, int]]:
+        """The files, one by one."""
+        return [
+            (
+                self._of([path], () if index else self.passed_over),
+                path.stat().st_size * (_COMPRESSION if is_gzipped(path) or format_of(path) == "parquet" else 1),
+            )
+            for index, path in enumerate(self.paths)
+        ]
+
+    def for_training(self) -> tuple[Source, Sequence[Source]]:
+        """The files less those of a folder or a glob that are named as held-out data, and those."""
+        kept = [path for index, path in enumerate(self.paths) if index not in self._held_out]
+        aside = {path.resolve(): path for path in self.paths}
+        for path in kept:
+            aside.pop(path.resolve(), None)
+        files = self._of(kept, self.passed_over)
+        files.columns = replace(self.columns, training=True)
+        return files, [self._of([path]) for path in aside.values()]
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         for path in self.passed_over:
             tally.note("other_files", str(path))
-        columns = Columns(self.text_column, self.columns, self.pairs)
+        columns = self.columns
         for path in self.paths:
-            if format_of(path) == "text" and self.pairs:
+            if format_of(path) == "text" and columns.pairs:
                 raise DataError(f"{path}: is plain text; pass JSON, CSV or Parquet with prompt, chosen and rejected")
             if format_of(path) == "text":
                 yield from self.text_file(path, tally)
@@ -92,25 +142,30 @@ class Files(Source):
             tally.note("empty_files", str(path))
             return
         pieces = read_text(path, self.encoding)
-        yield Text(str(path), pieces if self.keep_linebreaks else (piece.replace("\n", "") for piece in pieces))
+        pieces = pieces if self.keep_linebreaks else (piece.replace("\n", "") for piece in pieces)
+        yield Text(str(path), pieces, is_file=True)
 
     def version(self) -> Any:
         passed_over = [str(path) for path in self.passed_over]
-        return [_stamps(self.paths), passed_over, self.text_column, self.columns, self.encoding, self.keep_linebreaks]
+        return [_stamps(self.paths), passed_over, repr(self.columns), self.encoding, self.keep_linebreaks]
+
+    def contents(self) -> Any:
+        """The checksums of the files, and how they are read."""
+        return [list(map(_checksum, self.paths)), self.columns.text_column, sorted(self.columns.names.items())]
 
 
 @dataclass
 class Split(Source):
-    """One split of a `datasets` data set, streamed or not."""
+    """One split of a `datasets` data set, streamed or not. A stream knows the `files` that it reads."""
 
     rows: Any
-    text_column: str | None = None
-    columns: dict[str, str] = field(default_factory=dict)
-    pairs: bool = False
+    columns: Columns = field(default_factory=Columns)
+    files: Sequence[str] | None = None
+    held_out: Sequence[Source] = ()
 
     def documents(self, tally: Tally) -> Iterator[Document]:
         records = ((place, _without_filled_nulls(row, self.rows.features)) for place, row in self.records())
-        return _documents_in(records, self.name, Columns(self.text_column, self.columns, self.pairs), tally)
+        return _documents_in(records, self.name, self.columns, tally)
 
     def records(self) -> Iterator[Record]:
         try:
@@ -121,7 +176,23 @@ class Split(Source):
 
     def version(self) -> Any:
         files = _stamps(Path(file["filename"]) for file in self.rows.cache_files)
-        return [self.name, files, self.text_column, self.columns]
+        return [self.name, files, repr(self.columns)]
+
+    def contents(self) -> Any:
+        # The address of a file on the Hub names its commit.
+        return [_checksum(Path(file)) if Path(file).is_file() else file for file in self.files or ()]
+
+    def parts(self) -> Sequence[tuple[Source, int]]:
+        if self.files is None or (count := self.rows.num_shards) == 1:
+            return super().parts()
+        local = [Path(file).stat().st_size for file in self.files if Path(file).is_file()]
+        return [
+            (replace(self, name=f"{self.name}, shard {index + 1}", rows=self.rows.shard(count, index)), size)
+            for index, size in enumerate(local if len(local) == count else [1 << 40] * count)
+        ]
+
+    def for_training(self) -> tuple[Source, Sequence[Source]]:
+        return replace(self, columns=replace(self.columns, training=True)), self.held_out
 
 
 def open_dataset(
@@ -132,19 +203,22 @@ def open_dataset(
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
     pairs: bool = False,
+    released: bool = False,
 ) -> tuple[Split, Split | None]:
     """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
     import datasets
 
     try:
         splits = datasets.load_dataset(name, config_name, streaming=streaming)
+        files = (datasets.load_dataset_builder(name, config_name).config.data_files or {}) if streaming else None
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise DataError(
             f"{name}: cannot load this data set ({brief(error.__cause__ or error)}); "
             "check --dataset_name and --dataset_config_name, or pass files with --train_file"
         ) from error
+    reading = Columns(text_column, dict(columns or {}), pairs, released=released)
     found = {
-        split: Split(f"{name} ({split})", rows, text_column, dict(columns or {}), pairs)
+        split: Split(f"{name} ({split})", rows, reading, None if files is None else files.get(split, ()))
         for split, rows in splits.items()
     }
     # Chat data sets often call it `train_sft`.
@@ -153,7 +227,16 @@ def open_dataset(
         for_training = ["train_prefs"]
     if not for_training:
         raise DataError(f"{name}: has no train split, only {list(found)}; pass its files with --train_file")
-    return found[for_training[0]], found.get("validation")
+    held_out = [source for split, source in found.items() if is_held_out(split)]
+    return replace(found[for_training[0]], held_out=held_out), found.get("validation")
+
+
+def _checksum(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise DataError(f"{path}: cannot be read ({brief(error)}); check the file, or copy it again") from error
 
 
 def _stamps(paths: Iterable[Path]) -> list[Any]:
@@ -200,5 +283,5 @@ def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally:
             "and for questions and answers pass --columns prompt=NAME completion=NAME"
         )
     for place, row in itertools.chain(head, records):
-        if document := (to_pair if columns.pairs else to_document)(Cells(place, row, columns), tally):
+        if document := (to_pair if columns.pairs else to_document)(Cells(place, unwrapped(row, place), columns), tally):
             yield document

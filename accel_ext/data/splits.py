@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,20 +12,24 @@ from .ahead import read_ahead
 from .cache import Tokenized, default_cache_dir, tokenize_once
 from .corpus import Corpus
 from .errors import DataError
+from .held_out import Parting
 from .packing import Row, Rows
-from .released import released_digest
+from .released import first_share, released_digest
 from .sources import Source
 from .streaming import windows
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat
 
-MIN_TOKENS = 16  # On either side of a split of plain text.
+RULES = "2:"  # Starts the digest of data that is parted and ordered by today's rules.
+_LEAST_TOKENS = 32
 
 
 class Splits:
-    """Tokenised data. With no `validation` source, the first `held_out_percent` of `train` is held out.
+    """Tokenised data. With no `validation` source, `held_out_percent` of `train` is held out.
 
-    When streaming, only the first window of each source is read here, and the held-out rows come from it.
+    No copy of a held-out document is trained on. When streaming, the files are mixed, and only the first window of
+    each side is tokenised here. With `released`, the data is parted and ordered as in version 0.2.0, to resume a run
+    that it began.
     """
 
     def __init__(
@@ -39,12 +44,14 @@ class Splits:
         streaming: bool = False,
         cache_dir: Path | None = None,
         not_before: float = 0.0,
+        released: bool = False,
     ) -> None:
-        self._source, self._encoder, self.streaming = train, encoder, streaming
-        self._sources = [source for source in (train, validation) if source is not None]
+        self._encoder, self.streaming, self.released = encoder, streaming, released
+        parting = None if released else Parting(train, validation, encoder, held_out_percent, streaming)
+        self._sources = [parting.train, parting.held_out] if parting else [*filter(None, (train, validation))]
         self._streamed_labels: set[int] = set()
         self.block_size, self.pad_id = encoder.block_size, encoder.eos
-        self.chat = holds_chat(train)
+        self.chat = holds_chat(self._sources[0])
         if validation is not None and holds_chat(validation) != self.chat:
             raise DataError(f"{validation.name}: is not of the same kind as {train.name}: one is chat, one plain text")
 
@@ -55,13 +62,20 @@ class Splits:
 
         self.read = [(source.name, read(source)) for source in self._sources]
         train_corpus, held_out_corpus = self.read[0][1].corpus, self.read[-1][1].corpus
-        if validation is None:
-            held_out_corpus, train_corpus = train_corpus.split(
-                _held_out_size(train_corpus, held_out_percent, train.name)
+        if len(self.read) == 1:
+            held_out_corpus, train_corpus = train_corpus.split(first_share(train_corpus, held_out_percent))
+        if validation is None and not self.chat and (total := len(train_corpus) + len(held_out_corpus)) < _LEAST_TOKENS:
+            raise DataError(
+                f"{train.name}: needs at least {_LEAST_TOKENS} tokens to train and to hold some out, but has {total}; "
+                "add data, or pass --validation_file"
             )
+        self._spreads = parting is not None and validation is None
         self._corpora, self._max_held_out_rows = (train_corpus, held_out_corpus), max_held_out_rows
         self.lay_out(pack)
         self.digest = "+".join(tokenized.digest[:16] for _, tokenized in self.read)
+        if parting:
+            contents = [source.contents() for source in parting.sources] if streaming else []
+            self.digest = RULES + hashlib.sha256(json.dumps([self.digest, contents]).encode()).hexdigest()[:32]
         # What reading the training data has met so far. A stream adds to it as it goes.
         self.tally = self.read[0][1].tally
 
@@ -84,6 +98,8 @@ class Splits:
 
     def released_digest(self) -> str | None:
         """The `digest` that version 0.1.0 gave this data, or None if it could not read it. This tokenises it again."""
+        if not self.released:
+            return None
         digests = [released_digest(source, self._encoder, self.streaming) for source in self._sources]
         return "+".join(digest[:16] for digest in digests if digest) if all(digests) else None
 
@@ -98,7 +114,8 @@ class Splits:
 
     def held_out(self) -> Iterator[Row]:
         """Yield the held-out rows, at most `max_held_out_rows` of them."""
-        return (self._held_out[index] for index in range(self.held_out_count))
+        among = len(self._held_out) if self._spreads else self.held_out_count  # The data may be sorted.
+        return (self._held_out[index * among // self.held_out_count] for index in range(self.held_out_count))
 
     def epoch(self, seed: int, epoch: int, skip: int = 0) -> Iterator[Row]:
         """Every training row once, less the first `skip`, in an order that only `seed` and `epoch` decide."""
@@ -110,7 +127,7 @@ class Splits:
 
     def _windows(self) -> Iterator[Rows]:
         tally = Tally()
-        later = itertools.islice(windows(self._source, self._encoder, tally), 1, None)
+        later = itertools.islice(windows(self._sources[0], self._encoder, tally), 1, None)
         laid_out = ((self._rows(window), window.label_ids()) for window in later)
         for rows, labels in read_ahead(itertools.chain([(self.train, set[int]())], laid_out)):
             if tally.tokens > self.tally.tokens:
@@ -125,16 +142,3 @@ def _first_window(source: Source, encoder: Encoder) -> Tokenized:
     return Tokenized(
         corpus, tally, hashlib.sha256(corpus.tokens[0 : corpus.bounds[-1]].tobytes()).hexdigest(), from_cache=False
     )
-
-
-def _held_out_size(corpus: Corpus, percent: float, name: str) -> int:
-    """How many examples, or tokens of plain text, to hold out. The examples of one conversation stay together."""
-    starts = np.flatnonzero(~corpus.continues)
-    total, least, unit = (len(starts), 1, "examples") if corpus.chat else (len(corpus), MIN_TOKENS, "tokens")
-    if total < 2 * least:
-        raise DataError(
-            f"{name}: needs at least {2 * least} {unit} to train and to hold some out, but has {total}; "
-            "add data, or pass --validation_file"
-        )
-    size = min(max(round(total * percent / 100), least), total - least)
-    return int(starts[size]) if corpus.chat else size

@@ -7,6 +7,16 @@ _MOST_NAMES = 8
 # For each event: a verb, what is counted, the rest of the phrase, and the way out. {} stands for the event's names.
 _REMARKS = {
     "other_files": ("passed over", "file", "that the folder or glob holds besides its data", ""),
+    "set_aside": (
+        "left out",
+        "document",
+        "of files or splits whose names mark them as held-out data",
+        "to evaluate on such a file, pass it as --validation_file, and to train on it, name it in --train_file",
+    ),
+    "set_aside_unread": ("left out", "file", "named as held-out data, and could not read all of it", ""),
+    "marked_held_out": ("left out", "row", "whose 'split' is {}", "to train on them, pass --columns split="),
+    "copies": ("left out", "row", "that the held-out data has too", ""),
+    "copied_lines": ("left out", "line", "that the held-out data has too", ""),
     "empty_files": ("skipped", "file", "with no text", ""),
     "blank_rows": ("skipped", "row", "with no text", ""),
     "unknown_rows": ("skipped", "row", "whose columns {} are not a known layout", "name them with --columns"),
@@ -49,7 +59,6 @@ _REMARKS = {
         "with a reply that is marked as not to be trained on, and so is only read",
         "remove the mark to train on it",
     ),
-    "odd_weight": ("kept", "example", "with a weight that is not 0 or 1, and counts as 1", "write 0 or 1"),
     "unprompted": (
         "kept",
         "example",
@@ -69,17 +78,11 @@ _REMARKS = {
         "whose prompt is already rendered, and did not apply the chat template again",
         "write it as messages to have the template applied",
     ),
-    "border": (
-        "kept",
-        "example",
-        "in which one token spans the border of prompt and completion, so a served prompt ends as none did in training",
-        "move the space at the prompt's end to the start of the completion",
-    ),
     "cut_border": (
         "kept",
         "example",
         "in which one token would span the border of prompt and reply, and tokenised the two apart, as in serving",
-        "to avoid that, remove the space or newline from the end of the generation prompt or the start of the reply",
+        "to avoid that, remove the space or newline from the end of the prompt or the start of the reply",
     ),
     "no_reasoning": (
         "gave",
@@ -142,9 +145,9 @@ class Tally:
     first_places: dict[str, str] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)
 
-    def note(self, event: str, place: str, *names: str) -> None:
-        """Count one event. `names` are the columns, roles or tokens that it concerns."""
-        self.counts[event] = self.counts.get(event, 0) + 1
+    def note(self, event: str, place: str, *names: str, count: int = 1) -> None:
+        """Count an event. `names` are the columns, roles or tokens that it concerns."""
+        self.counts[event] = self.counts.get(event, 0) + count
         self.first_places.setdefault(event, place)
         if names:
             self.names[event] = list(dict.fromkeys([*self.names.get(event, ()), *names]))[: _MOST_NAMES + 1]

@@ -105,9 +105,13 @@ class Encoder:
                 tally.trained_tokens += int((stored >= 0).sum())
             yield group
         if not tally.tokens:
-            raise DataError(f"{source.name}: nothing is left to train on: {'; '.join(tally.remarks())}")
+            raise _nothing_left(source, tally)
 
-    def _examples(self, documents: Iterable[Conversation | Tokens], tally: Tally) -> Iterator[list[np.ndarray]]:
+    def keeps(self, document: Document) -> bool:
+        """Whether the document gives any labels."""
+        return isinstance(document, Text) or any(self._examples([document], Tally()))
+
+    def _examples(self, documents: Iterable[Any], tally: Tally) -> Iterator[list[np.ndarray]]:
         return filter(None, (self._examples_of(document, tally) for document in documents))
 
     def _examples_of(self, document: Conversation | Tokens, tally: Tally) -> list[np.ndarray]:
@@ -144,10 +148,11 @@ class Encoder:
 
     def _framed(self, text: Text, tally: Tally) -> Iterator[Sequence[Any]]:
         """A document's pieces between one BOS and one EOS. Text that is already rendered brings its own."""
-        tally.documents += 1
+        tally.documents += text.opens
         parse, end, spelled = self.parse_special_tokens, "", list[str]()
         for index, piece in enumerate(recut(text.pieces)):
-            if index == 0 and self.prefix and not (parse and piece.lstrip().startswith(self._tokenizer.bos_token)):
+            opens = index == 0 and text.opens
+            if opens and self.prefix and not (parse and piece.lstrip().startswith(self._tokenizer.bos_token)):
                 yield self.prefix
             if not parse and not spelled:
                 spelled = self._special.findall(piece)
@@ -155,7 +160,7 @@ class Encoder:
             yield piece
         if spelled:
             tally.note("spelled_out", text.place, *spelled)
-        if not (parse and end.endswith(self._tokenizer.convert_ids_to_tokens(self.eos))):
+        if text.closes and not (parse and end.endswith(self._tokenizer.convert_ids_to_tokens(self.eos))):
             yield [self.eos]
 
     def batched(self, parts: Iterable[Sequence[Any]]) -> Iterator[np.ndarray]:
@@ -182,12 +187,19 @@ class Encoder:
 def holds_chat(source: Source) -> bool:
     """Whether the source holds examples (conversations or token ids) rather than plain text. Raises if neither."""
     tally = Tally()
-    first = next(source.documents(tally), None)
-    if first is None and tally.counts.keys() & {"marked_bad", "one_sided", "not_pairs"}:
-        raise DataError(f"{source.name}: nothing is left to train on: {'; '.join(tally.remarks())}")
+    first = source.first(tally)
+    if first is None and tally.counts.keys() & {"marked_bad", "marked_held_out", "one_sided", "not_pairs"}:
+        raise _nothing_left(source, tally)
     if first is None:
         raise DataError(f"{source.name}: is empty, or holds only blank text; pass data that has text in it")
     return not isinstance(first, Text)
+
+
+def _nothing_left(source: Source, tally: Tally) -> DataError:
+    remarks = tally.remarks()
+    if tally.counts.keys() & {"copies", "copied_lines"}:
+        remarks.append("to hold out a share of this data and train on the rest, leave out --validation_file")
+    return DataError(f"{source.name}: nothing is left to train on: {'; '.join(remarks)}")
 
 
 def _of_one_kind(documents: Iterable[Document], chat: bool) -> Iterator[Document]:

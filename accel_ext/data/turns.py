@@ -1,11 +1,12 @@
 """Read messages as OpenAI, ShareGPT and their relatives write them."""
 
 import unicodedata
-from collections.abc import Mapping
 from typing import Any
 
 from .cells import as_json_text, as_list, as_object, as_text, as_weight, fold, is_blank, leaves
+from .columns import Columns
 from .errors import DataError
+from .marks import is_mark, names_media
 from .messages import REASONING_KEYS, Call, Message
 from .tally import Notes
 
@@ -14,17 +15,19 @@ _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai":
     ("function", "function_response", "observation", "ipython"), "tool"
 )
 _SHAREGPT_NAMES = dict.fromkeys(("bot", "chatgpt", "bing", "bard"), "assistant")
-_MARKS = ("weight", "train", "training", "loss", "loss_mask", "masked")
+_RELEASED_MARKS = ("weight", "train", "training", "loss", "loss_mask", "masked")
+_MARKS = (*_RELEASED_MARKS, "loss_weight", "loss_scale", "step_loss_mask", "trainable")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SAYS_SOMETHING = {"content", "value", "tool_calls", "function_call", "function_calls", *REASONING_KEYS}
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_responses"}
 
 
 class TurnReader:
-    """Reads the messages of one record. `names` gives the data's own keys for "role" and "content"."""
+    """Reads the messages of one record. `columns` may give the data's own keys for "role" and "content"."""
 
-    def __init__(self, place: str, names: Mapping[str, str], notes: Notes) -> None:
-        self._place, self._notes = place, notes
+    def __init__(self, place: str, columns: Columns, notes: Notes) -> None:
+        self._place, self._notes, self._strict, names = place, notes, not columns.released, columns.names
+        self._marks = _MARKS if self._strict else _RELEASED_MARKS
         self._keys = {fold(names[key]): key for key in ("role", "content") if names.get(key)}
 
     def messages(self, value: Any, column: str) -> list[Message]:
@@ -59,56 +62,92 @@ class TurnReader:
         if role not in _ROLES:
             self._notes.add("odd_role", role)
 
-        message = Message(role, [], calls=self._calls(calls), trained=role == "assistant" and self._is_trained(present))
+        message = Message(role, [], calls=self._calls(calls), trained=self._is_trained(present, role))
         self._read_content(content, message)
         for key, value in present.items():
             if key in REASONING_KEYS and role == "assistant":
                 self._add_reasoning(value, key, message)
-            elif key not in _READ_HERE and key not in _MARKS:
+            elif key not in _READ_HERE and key not in self._marks:
+                if self._strict and names_media(key, value):
+                    raise self._not_text(key)
                 as_json_text(value, self._place, key)
                 message.extra[key] = value
         return self._with_results(message, present.get("tool_responses"))
 
     def _key(self, key: str) -> str:
-        known = fold(key) in _READ_HERE or fold(key) in _MARKS or fold(key) in REASONING_KEYS
+        known = fold(key) in _READ_HERE or fold(key) in self._marks or fold(key) in REASONING_KEYS
         return self._keys.get(fold(key), fold(key) if known else key)
 
-    def _is_trained(self, item: dict[str, Any]) -> bool:
-        # Some data uses "label" for a rating in words, so only a truth or a number counts.
-        for mark in _MARKS if as_weight(item.get("label")) is None else (*_MARKS, "label"):
-            if is_blank(item.get(mark)):
+    def _is_trained(self, item: dict[str, Any], role: str) -> bool:
+        """Whether a message, or a part of one, is a label. A mark that cannot be honoured is an error."""
+        is_reply = trained = role == "assistant"
+        for key, value in item.items() if is_reply or self._strict else ():
+            weight = as_weight(value)
+            # Some data uses "label" for a rating in words, so only a truth or a number counts.
+            is_label = key == "label" and is_reply and weight is not None
+            if is_blank(value) or not (is_label or key in self._marks):
+                if self._strict and is_mark(key, value):
+                    raise DataError(
+                        f"{self._place}: a message's {key!r} cannot be honoured; a reply is trained on whole or "
+                        'not at all, so write "weight": 1 or 0 in its place'
+                    )
                 continue
-            if (weight := as_weight(item[mark])) is None:
-                raise DataError(f"{self._place}: a message's {mark!r} is {item[mark]!r:.40}; write 0, 1, false or true")
-            weight = float(not weight) if mark == "masked" else weight
-            if weight <= 0:
-                self._notes.add("masked_reply")
-                return False
-            if weight != 1:
-                self._notes.add("odd_weight")
-        return True
+            weight = float(not weight) if key == "masked" and weight is not None else weight
+            if weight is None or (self._strict and not is_label and 0 < weight != 1):
+                raise DataError(
+                    f"{self._place}: a message's {key!r} is {value!r:.40}, but all labels weigh the same; "
+                    "write 0, 1, false or true"
+                )
+            if weight > 0 and not is_reply:
+                raise DataError(
+                    f"{self._place}: {key!r} asks to train on a {role} message, but only the assistant's are "
+                    "trained on; remove that mark"
+                )
+            trained &= weight > 0
+        if is_reply and not trained:
+            self._notes.add("masked_reply")
+        return trained
 
     def _read_content(self, content: Any, message: Message) -> None:
         if message.role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
             content = as_json_text(content, self._place, "content")
         for part in content if isinstance(content, list) else [] if content is None else [content]:
             if isinstance(part, dict):
-                kind = part.get("type") or "text"
-                if message.trained and not self._is_trained(part):
-                    raise DataError(
-                        f"{self._place}: one part of a reply is marked as not to be trained on, but a reply is "
-                        "trained on whole; remove that part, or mark the whole message"
-                    )
-                if kind in ("thinking", "reasoning") and message.role == "assistant":
-                    self._add_reasoning(part.get(kind) or part.get("text"), kind, message)
-                    continue
-                if not str(kind).endswith("text") or not isinstance(part.get("text"), str):
-                    raise DataError(
-                        f"{self._place}: a message has a part that is not text ({kind}); only text is trained on, "
-                        "so remove the part or the example"
-                    )
-                part = part["text"]
-            message.parts.append(as_text(part, self._place, "content"))
+                self._read_part({key: value for key, value in part.items() if value is not None}, message)
+            else:
+                message.parts.append(as_text(part, self._place, "content"))
+
+    def _read_part(self, part: dict[str, Any], message: Message) -> None:
+        # Bedrock's parts have no type, but one key that names it.
+        kind = str(part.get("type") or ("text" if part.keys() & {"text", "value"} else next(iter(part), "empty")))
+        text, is_reply = part.get("text", part.get("value")), message.role == "assistant"
+        if not self._is_trained(part, message.role) and is_reply and message.trained:
+            raise DataError(
+                f"{self._place}: one part of a reply is marked as not to be trained on, but a reply is "
+                "trained on whole; remove that part, or mark the whole message"
+            )
+        if is_reply and kind in ("thinking", "reasoning"):
+            self._add_reasoning(part.get(kind) or text, kind, message)
+        elif is_reply and kind == "reasoningContent":
+            reasoning = as_object(as_object(part[kind], self._place, kind).get("reasoningText"), self._place, kind)
+            self._add_reasoning(reasoning.get("text"), kind, message)
+        elif is_reply and kind == "tool_call" and text:
+            message.calls += self._calls(text)
+        elif kind.endswith("text") and isinstance(text, str):
+            message.parts.append(as_text(text, self._place, "content"))
+        elif "tool" in kind.lower():
+            raise DataError(
+                f"{self._place}: a message has a {kind} part, which is not read; write calls under the message's "
+                '"tool_calls", and each result as a message with the role "tool"'
+            )
+        else:
+            raise self._not_text(kind)
+
+    def _not_text(self, kind: str) -> DataError:
+        return DataError(
+            f"{self._place}: a message has a part that is not text ({kind}); only text is trained on, "
+            "so remove the part or the example"
+        )
 
     def _add_reasoning(self, value: Any, name: str, message: Message) -> None:
         if not is_blank(value) and (text := as_text(value, self._place, name)) != message.reasoning:

@@ -10,6 +10,7 @@ from .errors import RecipeError
 from .models import choose_block_size, vocabulary_size
 from .options import Options
 from .released import continues_released_run
+from .released_data import keeps_released_data
 
 
 class DataKind(NamedTuple):
@@ -27,6 +28,7 @@ EXAMPLES = DataKind(Encoder, Splits, Loader)
 def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, Source | None]:
     """Return the training source, and the validation source if there is one."""
     columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
+    released = keeps_released_data(options)
 
     def files(names: tuple[str, ...]) -> Files:
         keep = not options.no_keep_linebreaks
@@ -37,6 +39,7 @@ def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, S
             keep_linebreaks=keep,
             columns=columns,
             pairs=kind.pairs,
+            released=released,
         )
 
     validation = files(options.validation_file) if options.validation_file else None
@@ -48,6 +51,7 @@ def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, S
             streaming=options.streaming,
             columns=columns,
             pairs=kind.pairs,
+            released=released,
         )
         return train, validation or its_validation
     return files(options.train_file) if options.train_file else PythonDocs(), validation
@@ -79,6 +83,7 @@ def load_data(
         streaming=options.streaming,
         cache_dir=Path(options.cache_dir).expanduser() if options.cache_dir else None,
         not_before=started if options.overwrite_cache else 0.0,
+        released=keeps_released_data(options),
     )
 
 

@@ -42,7 +42,11 @@ def as_documents(tokenizer):
 @pytest.fixture
 def split(tokenizer, tmp_path):
     def split(train, validation=None, block_size=64, **options):
-        sources = [Files([str(name)]) if name else None for name in (train, validation)]
+        def files(names):
+            names = names if isinstance(names, list) else [names]
+            return Files([str(name) for name in names], released=options.get("released", False))
+
+        sources = [files(names) if names else None for names in (train, validation)]
         return Splits(*sources, Encoder(tokenizer, block_size), cache_dir=tmp_path / "cache", **options)
 
     return split

@@ -67,7 +67,9 @@ def replies_in(tokenizer, examples):
 
 def forms_of(messages):
     """The same messages in each form that a server might hand to a template."""
-    for as_parts, as_text, empty in itertools.product((False, True), (False, True), (None, "")):
+    as_texts = (False, True) if any("tool_calls" in message for message in messages) else (False,)
+    empties = ("",) if all(message["content"] for message in messages) else (None, "")
+    for as_parts, as_text, empty in itertools.product((False, True), as_texts, empties):
         copies = json.loads(json.dumps(messages))
         for message in copies:
             message["content"] = message["content"] or empty

@@ -18,7 +18,8 @@ def everything_in(data):
 def test_damage_to_any_file_is_noticed_and_repaired(damage, split, tmp_path):
     path, rng = write_jsonl(tmp_path / "a.jsonl", chats(30)), random.Random(0)
     expected = everything_in(split(path))
-    files = sorted((tmp_path / "cache").glob("*/*"))
+    index = next(file for file in (tmp_path / "cache").glob("*/index.json") if '"documents": 28' in file.read_text())
+    files = sorted(index.parent.iterdir())
     assert len(files) == 5
     for file in files:
         content = bytearray(before := file.read_bytes())
@@ -27,7 +28,7 @@ def test_damage_to_any_file_is_noticed_and_repaired(damage, split, tmp_path):
         elif damage == "one bit":
             content[rng.randrange(len(content))] ^= 1
         else:
-            content = content.replace(b'"documents": 30', b'"documents": 31')
+            content = content.replace(b'"documents": 28', b'"documents": 29')
         file.unlink() if damage == "gone" else file.write_bytes(content)
         data = split(path)
         assert data.read[0][1].from_cache == (damage != "gone" and content == before), file.name
@@ -43,7 +44,7 @@ def test_an_entry_of_an_older_format_is_not_used(split, tmp_path, monkeypatch):
 
 
 def test_the_new_options_make_new_entries(tokenizer, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "other": "c"}] * 2)
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": word, "completion": "b", "other": "c"} for word in "xy"])
     digests = {
         Splits(
             Files([str(path)], columns=names), None, Encoder(tokenizer, 64, eos_token=eos), cache_dir=tmp_path
@@ -61,15 +62,16 @@ def test_the_examples_of_one_conversation_are_held_out_together(stream, tmp_path
         options = {"held_out_percent": 22, "pack": False, "streaming": stream, "cache_dir": tmp_path / "cache"}
         data = Splits(Files([str(path)]), None, Encoder(tokenizer, 256), **options)
         topics = [tokenizer.decode(ids(example)).partition("Topic ")[2][0] for (example,) in data.held_out()]
-        assert topics == list("000111") and len(data.train) == 24
+        assert topics == [topics[0]] * 3 + [topics[3]] * 3 and len(data.train) == 24
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_label_ids_are_those_of_the_training_rows_read_so_far(stream, split, tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "WINDOW_TOKENS", 30)
     rows = [{"input_ids": [1, 2, 100 + number], "labels": [-100, -100, 100 + number]} for number in range(40)]
-    data = split(write_jsonl(tmp_path / "a.jsonl", rows), block_size=8, held_out_percent=1, streaming=stream)
-    assert data.label_ids() == set(range(101, 110 if stream else 140))
+    held_out = write_jsonl(tmp_path / "b.jsonl", rows[:1])
+    data = split(write_jsonl(tmp_path / "a.jsonl", rows), held_out, block_size=8, streaming=stream)
+    assert data.label_ids() == set(range(101, 111 if stream else 140))
     list(data.epoch(0, 0))
     assert data.label_ids() == set(range(101, 140))
 
@@ -80,6 +82,6 @@ def test_data_whose_labels_were_right_keeps_its_released_digest(stream, split, t
     monkeypatch.setattr(tokenizing, "_BATCH_CHARS", 400)
     chat = write_jsonl(tmp_path / "a.jsonl", [*chats(30), {"prompt": "a <|end|>", "completion": "b"}])
     for paths in ([ODD_FILES / "clean.txt"], [ODD_FILES / "comma.csv", ODD_FILES / "clean.jsonl"], [chat]):
-        data = split(*paths, streaming=stream)
+        data = split(*paths, streaming=stream, released=True)
         assert data.released_digest() == data.digest
-    assert split(CHAT_CASES / "alpaca.json", streaming=stream).released_digest() is None
+    assert split(CHAT_CASES / "alpaca.json", streaming=stream, released=True).released_digest() is None

@@ -39,8 +39,12 @@ def in_every_layout(system, question, answer):
         {"chosen": turns, "rejected": [turns[0], WRONG]},
         {"instruction": question, "chosen": answer, "rejected": "No."},
         {"conversations": shared[:1], "chosen": shared[1], "rejected": {"from": "gpt", "value": "No."}},
+        {"instruction": question, "output": answer, "text": f"### {question} ### {answer}"},
+        {"messages": [turn | {"content": [{"type": "text", "value": turn["content"]}]} for turn in turns]},
+        {"input": {"messages": turns[:1], "tools": []}, "preferred_output": turns[1:], "non_preferred_output": [WRONG]},
     ]
-    return [row | {"system": system} for row in rows]
+    bedrock = {"messages": [turn | {"content": [{"text": turn["content"]}]} for turn in turns]}
+    return [*(row | {"system": system} for row in rows), bedrock | {"system": [{"text": system}]}]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -111,16 +115,77 @@ def test_a_system_column_is_the_system_message(read, encode, tally):
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": "0.0"}, {"train": False}, {"Train": "FALSE"}])
 def test_a_reply_marked_as_bad_is_read_but_is_no_label(mark, encode, tokenizer, tally):
-    stored = encode({"messages": [QUESTION | {"train": True}, WRONG | mark, QUESTION, ANSWER | {"weight": 1}]})
+    stored = encode({"messages": [QUESTION | mark, WRONG | mark, QUESTION, ANSWER | {"weight": 1}]})
     assert trained(tokenizer, stored) == ["So.<|end|>"] and "No idea." in tokenizer.decode(ids(stored))
     assert tally.counts == {"masked_reply": 1}
 
 
-def test_other_weights_are_told_or_refused(encode, tally):
-    assert encode({"messages": [QUESTION, ANSWER | {"weight": 0.5}]}) == encode(exchange("Why?", "So."))
-    assert tally.counts == {"odd_weight": 1}
-    with pytest.raises(DataError, match="line 1: a message's 'weight' is 'low'"):
-        encode({"messages": [QUESTION, ANSWER | {"weight": "low"}]})
+@pytest.mark.parametrize(
+    ("question", "answer", "words"),
+    [
+        ({}, {"weight": "low"}, "a message's 'weight' is 'low'"),
+        ({}, {"weight": 0.5}, "a message's 'weight' is 0.5"),
+        ({}, {"Loss_Weight": "2"}, "a message's 'loss_weight' is '2'"),
+        ({}, {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]}, "a message's 'train_detail'"),
+        ({}, {"mask": True}, "a message's 'mask' cannot be honoured"),
+        ({"loss_weight": 1.0}, {}, "'loss_weight' asks to train on a user message"),
+        ({"content": [{"text": "Why?", "train": True}]}, {}, "'train' asks to train on a user message"),
+        ({"images": ["aGk="]}, {}, r".* not text \(images"),
+        ({"content": [{"image": {"format": "png"}}]}, {}, r".* not text \(image"),
+        ({"content": [{"type": "image_url", "value": "a.png"}]}, {}, r".* not text \(image_url"),
+        ({}, {"content": [{"toolUse": {"name": "f"}}]}, "a message has a toolUse part"),
+    ],
+    ids=str,
+)
+def test_a_key_of_a_message_that_cannot_be_honoured_is_refused(question, answer, words, encode):
+    with pytest.raises(DataError, match=f"line 1: {words}"):
+        encode({"messages": [QUESTION | question, ANSWER | answer]})
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        ({"weight": 0.5}, "weight"),
+        ({"sample_weight": "3"}, "weight"),
+        ({"weight": 1, "loss_weight": 0}, "weight"),
+        ({"loss_mask": [0, 1]}, "weight"),
+        ({"train_on_inputs": True}, "weight"),
+        ({"labels": [-100, 7]}, "weight"),
+        ({"position_ids": [0, 1, 0, 1]}, "weight"),
+        ({"images": ["a"]}, "images"),
+        ({"Image URL": "https://example.org/7"}, "images"),
+        ({"audio": {"path": "a"}}, "images"),
+        ({"scan": "pages/7.PNG"}, "images"),
+    ],
+    ids=str,
+)
+def test_a_column_that_cannot_be_honoured_is_refused_until_it_is_ignored(extra, name, encode):
+    for row in (exchange("Why?", "So."), {"text": "So."}):
+        with pytest.raises(DataError, match=f"line 1: {list(extra)[-1]!r} .*--columns {name}="):
+            encode(row | extra)
+        assert encode(row | extra, columns={name: ""}) == encode(row)
+    with pytest.raises(DataError, match=f"--columns {name}="):
+        encode({"prompt": "Why?", "chosen": "So.", "rejected": "No."} | extra, pairs=True)
+
+
+def test_columns_that_only_sound_like_those_are_passed(encode):
+    extra = {"images": [], "image": None, "image_id": "a7", "num_images": 0, "attention_mask": [1], "weight_kg": 7}
+    assert encode({"text": "So.", "masked": "S_."} | extra) == encode({"text": "So."})
+
+
+def test_pictures_in_parquet_are_refused_whatever_their_column_is_called(read, tmp_path):
+    table = pyarrow.Table.from_pylist([{"text": "A cat.", "seen": {"bytes": b"\x89PNG", "path": None}}])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="row 1: 'seen' holds images"):
+        read(tmp_path / "a.parquet")
+
+
+def test_reasoning_and_calls_as_parts_equal_their_keys(encode):
+    options, call = {"tokenizer": tokenizer_for("qwen3")}, {"name": "tide", "arguments": {"port": "Brest"}}
+    expected = encode({"messages": [QUESTION, ANSWER | {"reasoning": "Hm.", "tool_calls": [call]}]}, **options)
+    for thought in ({"type": "reasoning", "value": "Hm."}, {"reasoningContent": {"reasoningText": {"text": "Hm."}}}):
+        parts = [thought, {"text": "So."}, {"type": "tool_call", "value": json.dumps(call)}]
+        assert encode({"messages": [QUESTION, ANSWER | {"content": parts}]}, **options) == expected
 
 
 @pytest.mark.parametrize(("good", "bad"), [(True, False), ("TRUE", "False"), (1, 0)])
@@ -255,7 +320,9 @@ def test_parts_are_joined_as_the_template_does_or_by_a_newline(read, encode, tok
     assert encode(first) == encode(exchange("Be brief. + Name a grain.", "Barley."))
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"loss_mask": 0}, {"masked": True}], ids=str)
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"loss_mask": 0}, {"masked": True}, {"loss_weight": 0.0}, {"trainable": False}], ids=str
+)
 def test_other_trainers_marks_on_a_reply_are_obeyed(mark, encode, tokenizer, tally):
     opposite = {name: not value for name, value in mark.items()}
     stored = encode({"messages": [QUESTION, WRONG | mark, QUESTION, ANSWER | opposite]})
@@ -268,7 +335,7 @@ def test_a_mark_on_one_part_of_a_reply_is_refused(encode):
         encode({"messages": [QUESTION, ANSWER | {"content": parts}]})
 
 
-@pytest.mark.parametrize("mark", [{"kto_tag": False}, {"label": -1}, {"weight": -0.5}], ids=str)
+@pytest.mark.parametrize("mark", [{"kto_tag": False}, {"label": -1}, {"weight": -0.5}, {"loss_weight": 0}], ids=str)
 def test_other_marks_of_a_bad_conversation(mark, encode, tally):
     good = exchange("Why?", "So.")
     assert encode(good, exchange("Why?", "No idea.") | mark) == encode(good) and tally.counts == {"marked_bad": 1}
@@ -281,8 +348,8 @@ def test_plain_text_is_left_out_by_a_zero_that_is_no_class(name, encode, as_docu
 
 
 @pytest.mark.parametrize("row", [{"text": "So."}, exchange("Why?", "So.")], ids=["text", "chat"])
-def test_unused_masks_and_formulas_are_told_but_not_numbers_or_dates(row, encode, tally):
-    encode(row | {"labels": [-100, 7], "context": "2 + 2 = ?", "id": "17", "score": "-1.5", "day": "2024-01-02 10:30"})
+def test_unused_lists_and_formulas_are_told_but_not_numbers_or_dates(row, encode, tally):
+    encode(row | {"labels": [3, 7], "context": "2 + 2 = ?", "id": "17", "score": "-1.5", "day": "2024-01-02 10:30"})
     assert tally.names["unused_columns"] == ["'labels'", "'context'"]
 
 

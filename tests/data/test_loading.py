@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from accel_ext.data import DataError, Loader, Position, streaming, tokenizing
+from accel_ext.data import DataError, Loader, Position, held_out, streaming, tokenizing
 from accel_ext.data.packing import best_fit
 from tests.data.support import CLEAN_ROWS, ODD_FILES, chats, write_jsonl
 
@@ -88,8 +88,9 @@ def test_any_position_resumes_the_same_batches(stream, path, split, small_window
 
     unbroken = list(itertools.islice(loader().updates(Position()), 20))
     assert unbroken[-1].position.epoch >= 2
+    other = loader()
     for update, expected in itertools.pairwise(unbroken):
-        resumed = next(loader().updates(update.position))
+        resumed = next(other.updates(update.position))
         assert resumed.position == expected.position
         torch.testing.assert_close(resumed.batches, expected.batches, rtol=0, atol=0)
 
@@ -144,7 +145,8 @@ def test_only_one_of_several_callers_tokenises(split):
     assert sorted(data.read[0][1].from_cache for data in results) == [False, True, True, True]
 
 
-def test_a_stream_writes_nothing_and_reads_only_what_it_needs(split, tmp_path, small_windows):
+def test_a_stream_writes_nothing_and_reads_only_what_it_needs(split, tmp_path, small_windows, monkeypatch):
+    monkeypatch.setattr(held_out, "SAMPLE_CHARS", 2000)
     (tmp_path / "a.jsonl").write_text(ROWS.read_text("utf-8") * 5 + "{broken", "utf-8")
     loader = Loader(split(tmp_path / "a.jsonl", streaming=True), 2)
     assert next(loader.updates(Position())).tokens > 64

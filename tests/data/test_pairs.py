@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
-from accel_ext.data import DataError, Encoder, Files, Position, Splits, open_dataset
+from accel_ext.data import DataError, Encoder, Files, Position, Source, Splits, open_dataset
 from accel_ext.data.pairs import PairEncoder, PairLoader, PairSplits
+from accel_ext.data.tally import Tally
 from tests.data.support import exchange, make_tokenizer, trained, write_jsonl
 
 PLAIN = {"prompt": "Why?", "chosen": "So, it is.", "rejected": "No."}
@@ -18,17 +19,16 @@ BAD = GOOD | {"content": "No."}
 def read(tmp_path):
     def read(rows, block_size=64, tokenizer=None, **options):
         path = write_jsonl(tmp_path / "pairs.jsonl", rows) if isinstance(rows, list) else rows
-        source, encoder = (
-            Files([str(path)], pairs=True, **options),
-            PairEncoder(tokenizer or make_tokenizer(), block_size),
-        )
-        return PairSplits(source, source, encoder, cache_dir=tmp_path / "cache")
+        source = path if isinstance(path, Source) else Files([str(path)], pairs=True, **options)
+        other = Files([str(write_jsonl(tmp_path / "other.jsonl", [PLAIN | {"prompt": "Else?"}]))], pairs=True)
+        encoder = PairEncoder(tokenizer or make_tokenizer(), block_size)
+        return PairSplits(source, other, encoder, cache_dir=tmp_path / "cache")
 
     return read
 
 
 def sides(data):
-    return [[[x.tolist() for x in side] for side in (pair.chosen, pair.rejected)] for pair in data.held_out()]
+    return [[[x.tolist() for x in side] for side in (pair.chosen, pair.rejected)] for pair in data.train]
 
 
 def labels(data):
@@ -51,10 +51,11 @@ def test_every_layout_gives_the_tokens_that_each_side_has_as_chat(read, tmp_path
         {"instruction": "Why?", "input": "", "chosen": "So, it is.", "rejected": "No."},
         {"chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
         {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "conversation": [{"input": "Why?", "output": "So."}]},
+        {"input": {"messages": [ASKED], "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"chosen_messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]},
     ]
     chat = Files([str(write_jsonl(tmp_path / "chat.jsonl", [{"messages": [ASKED, last]} for last in (GOOD, BAD)]))])
-    as_chat = Splits(chat, chat, Encoder(make_tokenizer(), 64), pack=False, cache_dir=tmp_path / "cache")
-    expected = [[row[0].tolist()] for row in as_chat.held_out()]
+    expected = [[example.tolist()] for example in Encoder(make_tokenizer(), 64).encode(chat, Tally())]
     assert sides(read(rows)) == [expected] * len(rows)
 
     with (tmp_path / "pairs.csv").open("w", encoding="utf-8-sig", newline="") as file:
@@ -65,8 +66,8 @@ def test_every_layout_gives_the_tokens_that_each_side_has_as_chat(read, tmp_path
 
 def test_the_two_recipes_do_not_read_each_others_cache(read, tmp_path):
     assert len(sides(read([PLAIN]))[0]) == 2
-    source = Files([str(tmp_path / "pairs.jsonl")])
-    assert not Splits(source, source, Encoder(make_tokenizer(), 64), cache_dir=tmp_path / "cache").read[0][1].from_cache
+    sources = [Files([str(tmp_path / name)]) for name in ("pairs.jsonl", "other.jsonl")]
+    assert not Splits(*sources, Encoder(make_tokenizer(), 64), cache_dir=tmp_path / "cache").read[0][1].from_cache
 
 
 def test_only_replies_after_the_shared_start_are_labels(read):
@@ -171,8 +172,7 @@ def test_a_data_set_gives_pairs(tmp_path, read, monkeypatch):
     (tmp_path / "set").mkdir()
     write_jsonl(tmp_path / "set" / "train.jsonl", [{"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}])
     source, _ = open_dataset(str(tmp_path / "set"), pairs=True)
-    data = PairSplits(source, source, PairEncoder(make_tokenizer(), 64), cache_dir=tmp_path / "cache")
-    assert sides(data) == sides(read([PLAIN]))
+    assert sides(read(source)) == sides(read([PLAIN]))
 
 
 @pytest.mark.parametrize("seed", range(8))

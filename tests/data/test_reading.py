@@ -162,7 +162,7 @@ def test_folders_and_globs(read, as_documents, tally, tmp_path):
     for name, text in (files | {".hidden/d.txt": "no", "README.md": "no", "photo.jpg": "no"}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    assert read(folder, folder / "a.txt") == as_documents(["one", "two", "three"])
+    assert read(folder, folder / "a.txt") == as_documents(["one", "two", "three", "one"])
     assert tally.counts == {"other_files": 2, "empty_files": 1}
     assert read(tmp_path / "notes*" / "*.txt") == as_documents(["one", "two"])
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from accel_ext.data import DataError, Encoder, Files, stop_tokens
+from accel_ext.data.labelling import Labeller
 from tests.data.oracle import ids, replies_in, tokenizer_for
 from tests.data.support import (
     CHAT_CASES,
@@ -184,12 +185,25 @@ def test_a_generation_prompt_that_ends_in_a_space_is_trained_as_it_is_served(mak
     assert tally.counts == {"cut_border": 1}
 
 
-def test_a_plain_prompt_that_ends_in_a_space_is_told(encode, tokenizer, tally):
+def test_a_plain_prompt_that_ends_in_a_space_is_trained_as_it_is_served(encode, tokenizer, tally):
     tokenizer.chat_template = None
-    good = encode({"prompt": "Who wrote?", "completion": " the clerk"})
-    assert not tally.counts and encode({"prompt": "Who wrote? ", "completion": "the clerk"}) == good
-    (remark,) = tally.remarks()
-    assert "1 example" in remark and "line 1" in remark and "move the space" in remark
+    stored = encode({"prompt": "Who wrote? ", "completion": "the clerk"})
+    assert stored == [~token for token in tokenizer("Who wrote? ").input_ids] + tokenizer("the clerk<|eos|>").input_ids
+    assert tally.counts == {"cut_border": 1}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_long_example_is_tokenised_only_as_far_as_the_block_and_starts_the_same(seed, encode, tally, monkeypatch):
+    rng, lengths, tokenize = random.Random(seed), [], Labeller._encode
+    turns = [" ".join(rng.choices(CLEAN_ROWS[0].split(), k=rng.choice([2, 9, 3000]))) for _ in range(3)]
+    record, size = exchange("Why?", *turns[:2], turns[2] * 2 + " and so on" * 3000), rng.randrange(40, 200)
+    whole = encode(record, block_size=10**6)
+    monkeypatch.setattr(Labeller, "_encode", lambda *call: lengths.append(len(call[1])) or tokenize(*call))
+    stored = encode(record, block_size=size)  # It may end with its last reply, before the block does.
+    assert stored == whole[: len(stored)] and max(whole[len(stored) : size], default=-1) < 0
+    assert tally.counts == {"truncated": 1}
+    encode(exchange("Why?", "So."), exchange(record["messages"][-1]["content"], "So."), block_size=size)
+    assert tally.counts["long_prompt"] == 1 and max(lengths) < 5000
 
 
 @pytest.fixture

@@ -39,3 +39,22 @@ def test_a_refusal_names_the_template_the_line_and_the_way_out(recipe):
 def test_the_named_token_ends_each_reply(recipe):
     assert "<|eos|>]]" in recipe(train_file=MESSAGES, eos_token="<|eos|>", dry_run=True).out
     assert "--eos_token '<|stop|>' is not a single token" in recipe(fails=True, eos_token="<|stop|>").error
+
+
+def test_a_run_of_a_released_version_resumes_with_its_own_rows(recipe, chat_file, monkeypatch):
+    options = {"train_file": [chat_file, chat_file], "checkpointing_steps": 1, "max_train_steps": 2}
+    with monkeypatch.context() as released:
+        released.setattr("accel_ext.finetune.inputs.keeps_released_data", lambda options: True)
+        whole = recipe("whole", **options)
+    resumed = recipe(resume_from_checkpoint=whole.folder / "step_1", **options)
+    assert ": 40 examples" in resumed.out and "an earlier version began this run" in resumed.out
+    assert_same_run(resumed, whole)
+
+
+def test_a_resumed_stream_whose_end_has_changed_is_refused(recipe, chat_file, monkeypatch):
+    monkeypatch.setattr("accel_ext.data.streaming.WINDOW_TOKENS", 300)
+    monkeypatch.setattr("accel_ext.data.held_out.SAMPLE_CHARS", 600)
+    options = {"train_file": chat_file, "streaming": True, "checkpointing_steps": 1, "max_train_steps": 1}
+    recipe(**options)
+    write_jsonl(chat_file, read_jsonl(chat_file)[:-1])
+    assert "the tokenised data" in recipe(fails=True, resume_from_checkpoint="latest", **options).error
