@@ -18,6 +18,8 @@ from accel_ext.causal_lm import causal_lm_loss
 
 def fine_tune(options: finetune.Options) -> int:
     accelerator = finetune.make_accelerator(options)
+    if options.only_merges:
+        return finetune.export_adapter(options, accelerator)
     job = finetune.Job(options, accelerator)  # Checks the options, and tokenises the data.
     if options.dry_run:
         return job.dry_run()

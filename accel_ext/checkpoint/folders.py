@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The version of the checkpoint format that `save_state` writes. `load_state` refuses a newer one."""
 MANIFEST = "accel_ext.json"
 _WHOLE = ".whole"  # inside a folder that existed already: a finished checkpoint that is being moved into place
@@ -19,7 +19,7 @@ _PARTIAL = ".partial"
 _PRUNED = ".pruned"
 
 
-def _checksum(path: Path) -> dict[str, int]:
+def checksum(path: Path) -> dict[str, int]:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
@@ -45,7 +45,7 @@ def staging_folder(target: Path) -> Path:
 def commit(staging: Path, target: Path, facts: dict[str, Any]) -> None:
     """Seal `staging` and make it `target`. Until the first rename the old state stands; after it, the new."""
     files = sorted(path for path in staging.rglob("*") if path.is_file())
-    listing = {path.relative_to(staging).as_posix(): _checksum(path) for path in files}
+    listing = {path.relative_to(staging).as_posix(): checksum(path) for path in files}
     (staging / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **facts, "files": listing}, indent=1))
     for path in (*files, staging / MANIFEST, staging):
         _flush(path)
@@ -101,7 +101,7 @@ def verify(folder: Path) -> dict[str, Any] | None:
     for name, expected in files.items():
         if not (folder / name).is_file():
             raise CheckpointError(f"The checkpoint {folder} is incomplete: {name} is missing.")
-        if (folder / name).stat().st_size != expected["bytes"] or _checksum(folder / name) != expected:
+        if (folder / name).stat().st_size != expected["bytes"] or checksum(folder / name) != expected:
             raise CheckpointError(f"The checkpoint {folder} is damaged: {name} was cut short or changed after saving.")
     return manifest
 

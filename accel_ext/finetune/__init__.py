@@ -6,12 +6,12 @@ from .adapting import adapt
 from .defaults import SWITCH
 from .errors import RecipeError
 from .evaluation import Evaluator
-from .export import export
 from .failures import exit_status, memory_advice
 from .hardware import flops_per_token
 from .inputs import count_updates, keep_examples_apart, load_data, make_loaders, open_sources
 from .job import Job
 from .launch import make_accelerator, tracking
+from .merge_only import export_adapter
 from .models import build_model, choose_block_size, load_config, load_model, load_tokenizer
 from .optimizing import make_optimizer, make_scheduler, refresh_rates
 from .options import Options

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=Options)
 # What follows a layer's name in the name of its own weight, under any of peft's wrappers.
 OWN_WEIGHT = re.compile(r"\.((token_adapter\.)?base_layer\.|original_module\.)?(weight|bias)")
+# Starts that change the base's weights by chance or by data, which peft would do anew at each load.
+_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga", "loftq")
 
 
 def read_config(adapter: str) -> "LoraConfig":
@@ -27,7 +29,7 @@ def read_config(adapter: str) -> "LoraConfig":
     if Path(adapter).is_file():
         raise RecipeError(f"{adapter}: is a file; pass the adapter's folder as --adapter")
     if Path(adapter).is_dir() and not (Path(adapter) / "adapter_config.json").is_file():
-        fix = "pass a model as --model_name_or_path, and a step_N checkpoint as --resume_from_checkpoint"
+        fix = "pass a model as --model_name_or_path, and a checkpoint of all weights as --resume_from_checkpoint"
         raise RecipeError(f"{adapter}: holds no adapter_config.json, so it is no adapter; {fix}")
     with loading("adapter", adapter, "--adapter"):
         path = Path(cached_file(adapter, "adapter_config.json"))
@@ -40,6 +42,12 @@ def read_config(adapter: str) -> "LoraConfig":
         raise RecipeError(f"{adapter}: is a {kind} adapter; --adapter takes LoRA adapters only")
     if task not in (None, "CAUSAL_LM"):
         raise RecipeError(f"{adapter}: was made for another model, whose task is {task}; pass a causal LM's adapter")
+    start = config.init_lora_weights
+    if isinstance(start, str) and start.startswith(_UNREPEATABLE):
+        raise RecipeError(
+            f"{adapter}: was trained on a base that its start, {start}, had changed in a way that cannot be repeated "
+            "from these files; save it as a plain LoRA adapter, with peft's path_initial_model_for_weight_conversion"
+        )
     return config
 
 
@@ -88,8 +96,6 @@ def with_adapter(options: T, given: set[str]) -> T:
             raise RecipeError(
                 f"--{name} {getattr(options, name):g} contradicts the adapter, which has {value:g}; leave the flag out"
             )
-    if options.output_dir and str(Path(options.output_dir).expanduser().resolve()) == adapter:
-        raise RecipeError(f"{adapter}: holds the adapter to be trained; pass another --output_dir")
     base = options.model_name_or_path or config.base_model_name_or_path
     if not base:
         raise RecipeError(f"{adapter}: does not name its base model; pass --model_name_or_path")

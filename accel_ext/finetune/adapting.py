@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -13,25 +14,35 @@ from .errors import RecipeError, brief
 from .models import load_vocabulary
 from .multimodal import towers
 from .options import Options
-from .released import continues_released_run
+from .released import continues_released_run, rules_of
 from .vocabulary import ROWS, Vocabulary, resize
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
 
-def adapt(model: Any, options: Options, vocabulary: Vocabulary | None = None) -> Any:
-    """`model` comes from `load_model`, or is a skeleton. Given the run's `vocabulary`, no tokenizer is loaded."""
-    released, vocabulary = continues_released_run(options), vocabulary or load_vocabulary(options)
+def adapt(
+    model: Any,
+    options: Options,
+    vocabulary: Vocabulary | None = None,
+    untrained: Sequence[int] = (),
+    is_for_export: bool = False,
+) -> Any:
+    """`model` comes from `load_model`, or is a skeleton. Given the run's `vocabulary`, no tokenizer is loaded.
+
+    LoRA also trains the rows of the `untrained` tokens. `is_for_export` says that the run trains only the language
+    model inside this one.
+    """
+    released, vocabulary = continues_released_run(options) and not is_for_export, vocabulary or load_vocabulary(options)
     resize(model, vocabulary)
     unused = [] if released else towers(model)
     unreached = [model.get_submodule(name) for name in unused]
     if options.adapter:  # It may have layers in a tower, which are frozen with the tower.
-        model = _carried_on(model, options, vocabulary, unused)
+        model = _carried_on(model, options, vocabulary, untrained, unused)
     for module in unreached:
         module.requires_grad_(False)
     if options.lora_rank and not options.adapter:
-        model = _with_lora(model, options, vocabulary, unused, released)
+        model = _with_lora(model, options, vocabulary, untrained, unused, released)
     parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied weight answers to both its names.
     for pattern in options.freeze:
         matched = [name for name in parameters if _matches(name, pattern)]
@@ -39,9 +50,9 @@ def adapt(model: Any, options: Options, vocabulary: Vocabulary | None = None) ->
             names = list(parameters)
             raise RecipeError(f"--freeze {pattern} matches no parameter; they run from {names[0]} to {names[-1]}")
         for name in matched:
-            if not (vocabulary.trained and ROWS in name):
+            if not ((vocabulary.trained or untrained) and ROWS in name):
                 parameters[name].requires_grad_(False)
-    if vocabulary.trained or options.adapter:
+    if vocabulary.trained or untrained or options.adapter:
         from . import new_rows
 
         if not options.uses_lora:
@@ -59,7 +70,12 @@ def _matches(name: str, pattern: str) -> bool:
 
 def expert_weights(model: nn.Module) -> list[str]:
     """Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers."""
-    return [name for name, weight in model.named_parameters() if weight.ndim == 3 and ".experts." in name]
+    return [
+        f"{layer}.{name}"
+        for layer, module in model.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and (".experts." in f"{layer}." or type(module).__name__.endswith("Experts"))
+    ]
 
 
 def frozen_experts(model: nn.Module) -> list[str]:
@@ -90,6 +106,9 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
         and (weights := [weight for weight in expert_weights(model) if _matches(weight, name)])
     }
     targets = [name for name in named if name not in experts]
+    if not options.lora_target_modules and rules_of(options) >= 3:
+        left_out = [*unused, *options.lora_modules_to_save]
+        experts[""] = [weight for weight in expert_weights(model) if not any(_matches(weight, n) for n in left_out)]
     # Some routers, such as Llama 4's, are linear layers that return several tensors, which an adapter cannot wrap.
     excluded = unused + [name for name in linear if "Router" in type(model.get_submodule(name)).__name__]
     wants_all = not named or ("all-linear" in options.lora_target_modules and not (released and targets))
@@ -116,17 +135,24 @@ def _lora_config(model: Any, options: Options, unused: list[str], released: bool
     )
 
 
-def _with_lora(model: Any, options: Options, vocabulary: Vocabulary, unused: list[str], released: bool) -> Any:
+def _with_lora(
+    model: Any, options: Options, vocabulary: Vocabulary, untrained: Sequence[int], unused: list[str], released: bool
+) -> Any:
     from . import new_rows
 
     config = _lora_config(model, options, unused, released)
     _refuse_quantised(model, config.modules_to_save, "leave it out of --lora_modules_to_save")
-    if vocabulary.trained:
-        config = new_rows.add_to_lora(config, model, vocabulary.trained, is_new=True)
+    config = new_rows.add_to_lora(config, model, vocabulary.trained, untrained, is_new=True)
+    if config.target_parameters:  # peft refuses a config with dropout, which it cannot apply to fused experts.
+        config.lora_dropout = 0.0
     try:
-        return new_rows.with_lora(model, config)
+        model = new_rows.with_lora(model, config)
     except (ValueError, TypeError) as error:
         raise RecipeError(f"cannot add LoRA ({brief(error):.300}); check --lora_target_modules") from error
+    for layer in list(model.modules()) if config.lora_dropout != options.lora_dropout else ():
+        if isinstance(getattr(layer, "lora_dropout", None), nn.ModuleDict) and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout["default"] = nn.Dropout(options.lora_dropout)
+    return model
 
 
 def _refuse_quantised(model: nn.Module, saved: list[str] | None, fix: str) -> None:
@@ -135,15 +161,17 @@ def _refuse_quantised(model: nn.Module, saved: list[str] | None, fix: str) -> No
             raise RecipeError(f"{name} is quantised, so it cannot be trained in full; {fix}")
 
 
-def _carried_on(model: Any, options: Options, vocabulary: Vocabulary, unused: list[str]) -> Any:
+def _carried_on(
+    model: Any, options: Options, vocabulary: Vocabulary, untrained: Sequence[int], unused: list[str]
+) -> Any:
     from . import adapter_files, continuing
 
     saved = adapter_files.read_config(str(options.adapter)).modules_to_save
     _refuse_quantised(model, saved, "this adapter needs a base that is not quantised")
     wanted = None
     if options.lora_target_modules or options.lora_modules_to_save:
-        wanted = _parts(_with_lora(_skeleton_of(model), options, Vocabulary(), unused, False))
-    model = continuing.with_saved_lora(model, options, vocabulary)
+        wanted = _parts(_with_lora(_skeleton_of(model), options, Vocabulary(), (), unused, False))
+    model = continuing.with_saved_lora(model, options, vocabulary, untrained)
     for flag, own in _parts(model).items() if wanted else ():
         if wanted and getattr(options, flag) and (odd := sorted(own ^ wanted[flag])):
             raise RecipeError(

@@ -1,7 +1,7 @@
 """Put the adapter of `--adapter` on a model, to be trained further. Importing this module imports peft."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import peft
 import torch
@@ -71,13 +71,36 @@ def _saved_embeddings(
     return {key: weight for key, weight in found.items() if weight is not None}
 
 
-def saves_embeddings(skeleton: PreTrainedModel, options: Options) -> bool:
-    """Whether the adapter replaces frozen embeddings, which its successor must then hold too."""
-    found = _saved_embeddings(token_layers(skeleton), *_under_our_names(skeleton, options))
-    return any(key.endswith("weight") and "original_module" not in key for key in found)
+def saved_tensors(
+    adapted: peft.PeftModel, plain: PreTrainedModel, options: Options
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The adapter's weights by their names in `adapted`, and the embeddings that it replaces by those in `plain`.
+
+    Both models are skeletons, so peft is stopped once it has found each weight's name.
+    """
+    config, weights = _under_our_names(plain, options)
+    names = {weight: name for name, weight in plain.named_parameters()}
+    replaced = _saved_embeddings(token_layers(plain), config, weights)
+    embeddings, found = {names[own]: weights.pop(key) for key, own in replaced.items()}, {}
+
+    def intercept(module: torch.nn.Module, state: dict[str, Tensor], *_: object) -> None:
+        found.update(state)
+        state.clear()
+
+    with adapted.register_load_state_dict_pre_hook(intercept):
+        peft.set_peft_model_state_dict(adapted, _with_all_keys(weights, adapted))
+    return {name: weight for name, weight in found.items() if not weight.is_meta}, embeddings
 
 
-def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabulary) -> peft.PeftModel:
+def _with_all_keys(weights: dict[str, Tensor], adapted: peft.PeftModel) -> dict[str, Tensor]:
+    """peft insists on the rows of tokens that this run adds."""
+    own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    return {key: weight for key, weight in own.items() if ".lora_" not in key} | weights
+
+
+def with_saved_lora(
+    model: PreTrainedModel, options: Options, vocabulary: Vocabulary, untrained: Sequence[int]
+) -> peft.PeftModel:
     """On a skeleton this checks the names and the shapes, and loads nothing."""
     config, weights = _under_our_names(model, options)
     layers = token_layers(model)
@@ -93,8 +116,7 @@ def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabu
             raise _misfit(options, f"{key} is {list(saved.shape)}, and the model needs {list(own.shape)}")
         own.data = own.data.to(torch.promote_types(own.dtype, saved.dtype))
         own.data[: len(saved)] = saved
-    if vocabulary.trained:
-        config = new_rows.add_to_lora(config, model, vocabulary.trained, is_new=False)
+    config = new_rows.add_to_lora(config, model, vocabulary.trained, untrained, is_new=False)
     config.inference_mode, config.base_model_name_or_path = False, None
     config.revision = adapter_files.revision_of(options, options.model_name_or_path)
     try:
@@ -108,7 +130,7 @@ def with_saved_lora(model: PreTrainedModel, options: Options, vocabulary: Vocabu
     for weight in adapted.parameters():
         if weight.requires_grad and weight.is_floating_point():  # A half copy of a layer would round the masters.
             weight.data = weight.data.float()
-    if vocabulary.trained:
+    if vocabulary.trained or untrained:
         _extend(weights, adapted, list(layers))
     _load(adapted, weights, options)
     check_base(options)

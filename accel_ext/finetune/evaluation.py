@@ -17,11 +17,11 @@ from ..causal_lm import causal_lm_loss
 from ..data import Loader
 from ..data.tokenizing import token_ids
 from ..step.types import Batch, LossFunction
-from .export import Weights, trained_weights
 from .models import context_of
 from .options import Options
 from .state import RunState
 from .stopping import trained_stops
+from .trained import trained_weights
 
 _PROMPT_TOKENS = 24
 T = TypeVar("T")
@@ -65,14 +65,15 @@ class Evaluator:
             state.best_weights = trained_weights(self.accelerator, self.model)
             self.sample()
 
-    def final_model(self) -> tuple[int, Weights]:
-        """Return the step whose model is to be exported, and its weights."""
+    def final_step(self) -> int:
+        """Return the step whose model is to be exported."""
         if self.state.step not in self.state.evaluations:
             self.evaluate()
-        if self.options.keep_best:
-            return self.state.best_step, self.state.best_weights
-        self.sample()
-        return self.state.step, trained_weights(self.accelerator, self.model)
+        return self.state.best_step if self.options.keep_best else self.state.step
+
+    def scores(self) -> dict[str, float]:
+        """The held-out loss and metrics of the model as it is, which are noted nowhere."""
+        return dict(zip(("loss", *self.metrics), self._means(), strict=True))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -98,7 +99,8 @@ class Evaluator:
             return [[float(torch.as_tensor(value)) for value in row] for row in rows]
 
         with self.evaluating():
-            weights, *columns = zip(*gather_object(self._aside(numbers)), strict=True)
+            rows = self._aside(numbers)
+        weights, *columns = zip(*gather_object(rows) if self.loader.processes > 1 else rows, strict=True)
         return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
 
     def sample(self) -> None:

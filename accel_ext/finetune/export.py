@@ -1,207 +1,240 @@
-"""Write a model that `from_pretrained` loads."""
+"""The export: the base's own folder with only what was trained replaced, or an adapter for it."""
 
+import contextlib
 import copy
 import dataclasses
 import shutil
 import warnings
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import Accelerator, DivergenceError, _compat
-from ..precision.policy import HALF_DTYPES
-from ..precision.quantised import is_packed
-from . import multimodal, quantised
+from . import multimodal, quantised, tensor_files
 from .adapting import adapt
+from .base_files import BaseFiles, find, matches, refuse_gaps
+from .errors import RecipeError, brief
+from .json_files import with_changes
 from .loading import loading
-from .models import build_model, load_model, vocabulary_of
+from .merging import TrainedModel
+from .model_card import MARK, model_card
+from .models import build_model, vocabulary_of
 from .options import Options
-from .output import MODEL_FILES
-from .rescue import Weights, kept_on_failure
+from .output import MODEL_FILES, TOKENIZER_FILES
 from .stopping import stop_on
-from .vocabulary import ROWS
+from .tensor_files import Stored, spec_of
+from .tokenizer_files import tokenizer_files
+from .trained import Weights
+from .vocabulary import token_layers
+from .weight_export import TooLarge, places_of, rounded, write_weights
+from .weight_names import WeightNames, usual_keys
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_GENERATION = "generation_config.json"
+_PROCESSOR = ("*processor_config.json", "*processing_*.py", "tokenization_*.py")
 
 
-def trained_weights(accelerator: Accelerator, model: Any) -> Weights:
-    """A host copy of all but the frozen weights, with the masters in fp32. Every process calls this; main gets it."""
-    state = accelerator.get_state_dict(model)
-    if not accelerator.is_main_process:
-        return {}
-    plain = accelerator.unwrap_model(model, keep_torch_compile=False)
-    # A frozen part of an adapter is kept: it was drawn at random, so it cannot be loaded again.
-    named = dict(plain.named_parameters(remove_duplicate=False))
-    frozen = {name for name, weight in named.items() if not weight.requires_grad and ".lora_" not in name}
-    # Beside its parameters, a quantised layer has scales and settings in the state dict.
-    quantised_layers = tuple(name.removesuffix("weight") for name, weight in named.items() if is_packed(weight))
-    return {
-        name: tensor.detach().to("cpu", copy=True)
-        for name, tensor in state.items()
-        if name not in frozen and (name in named or not name.startswith(quantised_layers))
-    }
+class Exporter:
+    """Writes the export of one run. Making it refuses a base with missing weights.
 
-
-def is_adapter_only(options: Options) -> bool:
-    return options.uses_lora and not options.merge_lora
-
-
-def saved_dtype(options: Options, config: Any) -> str:
-    """`--save_dtype`, with `auto` decided."""
-    if options.save_dtype != "auto":
-        return options.save_dtype
-    if not (options.merge_lora and quantised.bits_of(options, config)):
-        return "fp32"
-    return "fp16" if config.dtype == torch.float16 else "bf16"
-
-
-def loaded_dtype(options: Options, config: Any) -> torch.dtype | str:
-    """A base that was too large to train unquantised stays in its own dtype. Each merged weight is rounded once."""
-    is_large = quantised.bits_of(options, config) and saved_dtype(options, config) != "fp32"
-    return "auto" if is_adapter_only(options) or is_large else torch.float32
-
-
-def _with_weights(weights: Weights, options: Options, config: Any, tokenizer: Any) -> Any:
-    """A fresh model of the checkpoint's own class, with the trained weights in it."""
-    with torch.device("meta"):
-        text = build_model(options, config)
-    kind = multimodal.whole_class(config, text) if options.model_name_or_path else None
-    vocabulary, dtype = vocabulary_of(options, config, tokenizer), loaded_dtype(options, config)
-    model = load_model(dataclasses.replace(options, load_in_4bit=False), config, tokenizer, dtype, kind, on_host=True)
-    if quantised.method_of(config) and not is_adapter_only(options):
-        model = quantised.plain_copy(model, config)
-    if kind is not None:
-        moves, wrapper = multimodal.names_in_whole(text, model), "base_model.model." * options.uses_lora
-        weights = {multimodal.moved(name, moves, wrapper) or name: weight for name, weight in weights.items()}
-    if options.adapter:  # Its frozen parts were rounded for training, and its own files have them whole.
-        weights = {name: weight for name, weight in weights.items() if weight.dtype not in HALF_DTYPES}
-    if options.uses_lora:
-        # --freeze may be written for other names, and only the weights that trained are given.
-        unfrozen = {"freeze": (), "resume_from_checkpoint": None} if kind else {"freeze": ()}
-        model = adapt(model, dataclasses.replace(options, **unfrozen), vocabulary)
-        if kind:  # With no task, peft records the class, and its Auto classes load the adapter on that.
-            model.active_peft_config.task_type = None
-    else:
-        weights = _without_row_layers(weights, model, list(vocabulary.trained))
-    for name, weight in model.named_parameters():
-        if weight.requires_grad or name in weights:
-            weight.data = weight.data.float()
-    if unexpected := model.load_state_dict(weights, strict=False).unexpected_keys:
-        raise RuntimeError(f"the trained weights {unexpected} have no place in the model")
-    return model
-
-
-def _without_row_layers(weights: Weights, model: Any, tokens: list[int]) -> Weights:
-    """Write the rows that trained in a frozen layer into the plain model, and return the other weights."""
-    others = {}
-    for name, weight in weights.items():
-        layer, is_rows, _ = name.partition(f".{ROWS}.")
-        if is_rows:
-            model.get_submodule(layer).weight.data[tokens] = weight.float()
-        else:
-            others[name.replace(".base_layer.", ".")] = weight
-    return others
-
-
-def merged(model: Any) -> Any:
-    """An adapter on the head or on the embeddings changes only that one, so the two can no longer share a weight."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if embeddings.weight is head.weight and any(hasattr(layer, "base_layer") for layer in (embeddings, head)):
-        getattr(head, "base_layer", head).weight = copy.deepcopy(head.weight)
-    model = model.merge_and_unload()
-    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model
-
-
-def write_settings(model: Any, options: Options, config: Any, tokenizer: Any, folder: Path, stops: list[int]) -> None:
-    """Write all but the weights and their config. This also makes the model's config stop on `stops`."""
-    if options.adapter and _compat.file_if_present(options.adapter, "generation_config.json"):
-        with loading("generation config", options.adapter, "its generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(options.adapter)
-    if stops:
-        tokenizer = copy.deepcopy(tokenizer)
-        stop_on(stops, model, tokenizer)
-    folder.mkdir(exist_ok=True)
-    # Not `save_pretrained`: it refuses settings that transformers loads, such as a temperature with no sampling.
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    if options.model_name_or_path and config.get_text_config() is not config:
-        multimodal.copy_processor(options.model_name_or_path, folder)
-    tokenizer.save_pretrained(folder)
-
-
-def _round(model: Any, options: Options, config: Any) -> str:
-    """Give the weights that are saved their dtype, and return its name."""
-    saved = [weight for weight in model.parameters() if weight.requires_grad or not is_adapter_only(options)]
-    dtype = saved_dtype(options, config)
-    if not all(weight.to(DTYPES[dtype]).isfinite().all() for weight in saved):
-        warnings.warn(f"some weights are too large for --save_dtype {dtype}, so all are saved in fp32", stacklevel=1)
-        dtype = "fp32"
-    for weight in saved:  # Not `model.to`, which would round buffers such as RoPE's frequencies too.
-        weight.data = weight.data.to(DTYPES[dtype])
-    return dtype
-
-
-def _saves_embeddings(options: Options, config: Any) -> bool:
-    if not options.adapter:
-        return False
-    from .continuing import saves_embeddings
-
-    with torch.device("meta"):
-        return saves_embeddings(build_model(options, config), options)
-
-
-def _write(weights: Weights, options: Options, config: Any, tokenizer: Any, folder: Path, stops: list[int]) -> str:
-    model = _with_weights(weights, options, config, tokenizer)
-    if options.merge_lora:
-        model = merged(model)
-    dtype, staging = _round(model, options, config), folder / ".export"
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        write_settings(model, options, config, tokenizer, staging, stops)
-        if is_adapter_only(options):
-            model.save_pretrained(staging, save_embedding_layers=_saves_embeddings(options, config))
-        else:
-            generation, model.generation_config = model.generation_config, GenerationConfig()
-            model.save_pretrained(staging)
-            generation.to_json_file(staging / "generation_config.json")
-        (staging / "README.md").unlink(missing_ok=True)  # peft's blank model card would replace the user's own.
-        # An earlier run's adapter or shards would be loaded in place of this model.
-        for stale in (path for name in MODEL_FILES for path in list(folder.glob(name))):
-            stale.unlink()
-        for path in staging.iterdir():
-            shutil.rmtree(folder / path.name, ignore_errors=True)
-            path.replace(folder / path.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    return dtype
-
-
-def export(
-    weights: Weights,
-    options: Options,
-    config: Any,
-    tokenizer: Any,
-    folder: Path,
-    stops: list[int] | None = None,
-    skeleton: Any = None,
-) -> str:
-    """Write the trained `weights` and the tokenizer to `folder`, and say what was written.
-
-    `stops` are the tokens on which generation must end. If the export fails, the weights are left on disk, and given
-    the adapted model's `skeleton`, those of a LoRA run are left as an adapter.
-
-    The model is loaded afresh on the host and given the trained weights. So frozen weights are exported as
-    they came, not as they were rounded for training, and no wrapper leaves a mark on the files.
+    Frozen tensors come from the base's files, and not from the model, where they may have been rounded for training.
     """
-    if spoilt := next((name for name, tensor in weights.items() if not tensor.isfinite().all()), None):
-        raise DivergenceError(f"the run diverged: {spoilt} is not finite; lower --learning_rate")
-    with kept_on_failure(weights, options, tokenizer, folder, skeleton):
-        dtype = _write(weights, options, config, tokenizer, folder, stops or [])
-    if not options.merge_lora:
-        return f"{'LoRA adapter' if options.uses_lora else 'model'} ({dtype})"
-    if quantised.method_of(config):
-        return f"merged model ({dtype}, merged into the dequantised weights)"
-    return f"merged model ({dtype}{', merged into the original weights' * options.load_in_4bit})"
+
+    def __init__(self, options: Options, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._options, self._config, self._tokenizer = options, config, tokenizer
+        self.is_adapter = options.uses_lora and not options.merge_lora
+        self.base = BaseFiles(options, config)
+        with torch.device("meta"):
+            text = build_model(options, config)
+            self._whole = multimodal.whole_class(config, text) if options.model_name_or_path else None
+            whole = self._whole and self._whole(copy.deepcopy(config))
+        if self.base.stored:
+            self._names = self.base.names_for(text)
+            refuse_gaps(self._names, str(options.model_name_or_path))
+            self._names = self.base.names_for(whole) if whole else self._names
+        else:  # from scratch, or in a dry run that has no weights at hand
+            dtype = (config.dtype if options.model_name_or_path else None) or torch.float32
+            self._names = _as_usually_saved(whole or text, dtype)
+        self._moves = multimodal.names_in_whole(text, whole) if whole else {}
+        self._tokenizers: dict[tuple[int, ...], dict[str, bytes]] = {}  # by the stops
+
+    def follow(self, skeleton: Any, untrained: Sequence[int] = ()) -> None:
+        """Export what trains in this skeleton, which `adapt` made with these `untrained` tokens."""
+        if self._whole:
+            vocabulary = vocabulary_of(self._options, self._config, self._tokenizer)
+            with torch.device("meta"):
+                whole = self._whole(copy.deepcopy(self._config))
+                # --freeze may be written for other names. All that matters here is which layers it gave new rows.
+                layers = zip(token_layers(whole), token_layers(skeleton).values(), strict=True)
+                frozen = () if self._options.uses_lora else tuple(n for n, own in layers if hasattr(own, "base_layer"))
+                options = dataclasses.replace(self._options, freeze=frozen)
+                skeleton = adapt(whole, options, vocabulary, untrained, is_for_export=True)
+        self.model = TrainedModel(self._options, skeleton, self._names, self._moves)
+
+    def rehearse(self, stops: Sequence[int]) -> None:
+        """Do all that needs no weights, so that what would stop the export stops the run before it trains."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if not self.is_adapter:
+                    self.model.try_merges()
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise RecipeError(
+                f"peft cannot merge this adapter ({brief(error):.200}); leave out --merge_lora"
+            ) from error
+        try:
+            self.size()
+            self._settings(stops, self._dtype)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise RecipeError(
+                f"the export would fail ({brief(error):.300}); correct the model's config or its tokenizer"
+            ) from error
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        """None leaves each tensor in the dtype that the base has for it."""
+        return DTYPES.get(self._options.save_dtype, torch.float32 if self.is_adapter else None)
+
+    def size(self) -> int:
+        """The bytes of the export's weights."""
+        if self.is_adapter:
+            trained = sum(weight.numel() for weight in self.model.adapted.parameters() if weight.requires_grad)
+            return trained * (self._dtype or torch.float32).itemsize
+        places = places_of(self.model, self._names, list(self._names.specs), self._dtype)
+        return sum(place.spec.nbytes for place in places.values())
+
+    def _settings(self, stops: Sequence[int], dtype: torch.dtype | None, untied: bool = False) -> dict[str, bytes]:
+        """The config, the generation config and the tokenizer's files. An adapter has no config."""
+        options, config = self._options, copy.deepcopy(self._config)
+        text, (original, generation) = config.get_text_config(), self._generation()
+        before, generation_before = config.to_dict(), generation.to_dict()
+        tokenizer = stop_on(list(stops), generation, text, self._tokenizer) if stops else self._tokenizer
+        files = {_GENERATION: with_changes(original, generation_before, generation.to_dict())}
+        if not self.is_adapter:
+            text.vocab_size = self.model.adapted.config.get_text_config().vocab_size
+            vars(config).pop("quantization_config", None)
+            if untied:
+                config.tie_word_embeddings = text.tie_word_embeddings = False
+            if not options.model_name_or_path:
+                config.architectures, dtype = [type(self._names.model).__name__], dtype or torch.float32
+            for part in (config, *(getattr(config, name) for name in config.sub_configs)) if dtype else ():
+                if part is config or getattr(part, "dtype", None):
+                    part.dtype = dtype
+            file = self.base.config_file
+            original = file.read_bytes() if file else self._config.to_json_string().encode()
+            files["config.json"] = with_changes(original, before, config.to_dict())
+        if tuple(stops) not in self._tokenizers:
+            code = {name: path.read_bytes() for name, path in self._carried().items() if matches(name, ["*.py"])}
+            self._tokenizers[tuple(stops)] = tokenizer_files(options, tokenizer, files | code)
+        return self._tokenizers[tuple(stops)] | files
+
+    def _generation(self) -> tuple[bytes, GenerationConfig]:
+        options = self._options
+        for source in filter(None, [options.adapter, options.model_name_or_path]):
+            if path := find(options, source, _GENERATION):
+                # transformers takes the settings from the model's config if the file is no JSON.
+                with loading("generation config", source, f"its {_GENERATION}"), contextlib.suppress(OSError):
+                    return path.read_bytes(), GenerationConfig.from_pretrained(path.parent)
+        generation = GenerationConfig.from_model_config(self._config)
+        return generation.to_json_string().encode(), generation
+
+    def _carried(self) -> dict[str, Path]:
+        """The base's files that are copied as they are."""
+        return {
+            name: path
+            for name, path in self.base.small.items()
+            if not matches(name, (*MODEL_FILES, *TOKENIZER_FILES))
+            and (not self.is_adapter or matches(name, _PROCESSOR))
+        }
+
+    def write_adapter(self, weights: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        self.model.take(weights)
+        tensors = self.model.adapter_tensors()
+        places = {key: Stored(ADAPTER_WEIGHTS, spec_of(tensor.shape, dtype)) for key, tensor in tensors.items()}
+        tensor_files.write(
+            folder, places, ((key, rounded(key, x, dtype, is_trained=False)) for key, x in tensors.items())
+        )
+        self.model.adapter_config.save_pretrained(folder)
+
+    def write_changed_settings(self, folder: Path, stops: Sequence[int]) -> None:
+        """What an adapter needs beside it, unless the base's own files will do."""
+        files = {name: content for name, content in self._settings(stops, None).items() if name != "config.json"}
+        if any(name not in self.base.small or self.base.small[name].read_bytes() != x for name, x in files.items()):
+            _write_files(folder, files)
+
+    @contextlib.contextmanager
+    def staged(self, weights: Weights, folder: Path, stops: Sequence[int]) -> Iterator[Path]:
+        """Write the export to a hidden folder, and give that. After the block, it replaces what `folder` held."""
+        staging = folder / ".export"
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            staging.mkdir()
+            self.base.refuse_changes()
+            try:
+                self._write(weights, staging, stops, self._dtype)
+            except TooLarge as error:
+                warnings.warn(f"{error} is too large for 16 bits, so all weights are saved in fp32", stacklevel=1)
+                self._write(weights, staging, stops, torch.float32)
+            self.base.refuse_changes()
+            has_task = not self.is_adapter or self.model.adapter_config.task_type is not None
+            (staging / "README.md").write_bytes(model_card(self._options, folder, self.is_adapter, has_task))
+            yield staging
+            _move_in(staging, folder, self._carried())
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _write(self, weights: Weights, folder: Path, stops: Sequence[int], dtype: torch.dtype | None) -> None:
+        untied = False
+        if self.is_adapter:
+            self.write_adapter(weights, folder, dtype or torch.float32)
+        else:
+            self.model.take(weights)
+            untied = write_weights(self.model, folder, dtype, self.base.index)
+        for name, path in self._carried().items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        _write_files(folder, self._settings(stops, dtype, untied))
+        sizes = Counter[torch.dtype]()
+        for place in self._names.stored.values():
+            sizes[place.spec.dtype] += place.spec.nbytes
+        self.saved_dtype = dtype or sizes.most_common(1)[0][0]
+
+    def describe(self) -> str:
+        """What was written, in words."""
+        options = self._options
+        dtype = next((name for name, dtype in DTYPES.items() if dtype == self.saved_dtype), str(self.saved_dtype))
+        if not options.merge_lora:
+            return f"{'LoRA adapter' if options.uses_lora else 'model'} ({dtype})"
+        if quantised.method_of(self._config):
+            return f"merged model ({dtype}, merged into the dequantised weights)"
+        return f"merged model ({dtype}{', merged into the original weights' * options.load_in_4bit})"
+
+
+def _as_usually_saved(skeleton: PreTrainedModel, dtype: torch.dtype) -> WeightNames:
+    weights = {name: spec_of(weight.shape, dtype) for name, weight in skeleton.named_parameters()}
+    buffers = {name: x for name, x in skeleton.state_dict(keep_vars=True).items() if not isinstance(x, nn.Parameter)}
+    specs = usual_keys(skeleton, weights | buffers)
+    return WeightNames(skeleton, {key: Stored("model.safetensors", spec) for key, spec in specs.items()})
+
+
+def _write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _move_in(staging: Path, folder: Path, carried: Container[str]) -> None:
+    """An earlier export's adapter, shards or special tokens would be loaded with this one. The user's files stay."""
+    earlier = [path for name in MODEL_FILES for path in folder.glob(name)]
+    for stale in {*earlier, *(path for name in TOKENIZER_FILES for path in folder.glob(name) if earlier)}:
+        stale.unlink()
+    for path in sorted(filter(Path.is_file, staging.rglob("*"))):
+        target = folder / (name := path.relative_to(staging).as_posix())
+        is_users_card = name == "README.md" and target.exists() and MARK.encode() not in target.read_bytes()
+        if not (is_users_card or (name in carried and target.exists() and not earlier)):
+            target.parent.mkdir(exist_ok=True)
+            path.replace(target)

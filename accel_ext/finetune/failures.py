@@ -1,5 +1,6 @@
 """Expected errors end the recipe with one line, not a traceback."""
 
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ _EXPECTED = (
     *(RecipeError, DataError, PrecisionError, CaptureError, DivergenceError, CheckpointError),
     *(OSError, SafetensorError),
 )
+# Libraries that are written in Rust or C++ report this in an error of any class.
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 def exit_status(run: Callable[[], int]) -> int:
@@ -30,6 +33,11 @@ def exit_status(run: Callable[[], int]) -> int:
             return run()
     except _EXPECTED as error:
         print(f"error: {brief(error)}", file=sys.stderr, flush=True)
+        return 1
+    except Exception as error:
+        if not _NO_ROOM.search(str(error)):
+            raise
+        print(f"error: the disk is full ({brief(error):.200})", file=sys.stderr, flush=True)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr, flush=True)

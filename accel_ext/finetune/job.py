@@ -1,12 +1,13 @@
 """A fine-tuning job: what the options name, checked and loaded."""
 
 import contextlib
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate.utils import set_seed
+from accelerate.utils import broadcast_object_list, set_seed
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -15,13 +16,18 @@ from ..causal_lm import enable_activation_checkpointing
 from ..checkpoint import preflight
 from . import export_checks, failures, inputs, models, optimizing, summary
 from .adapting import adapt
+from .base_files import find
 from .cautions import cautions
 from .defaults import step_modes
+from .export import Exporter
 from .fitting import Fitting
 from .options import Options
 from .output import choose_output
-from .state import RunState, Settings, settings_of
+from .released import saved_settings
+from .state import BASE, UNTRAINED, RunState, Settings, settings_of
 from .stopping import trained_stops
+from .untrained_tokens import untrained_tokens
+from .vocabulary import ROWS
 
 
 class Job:
@@ -40,19 +46,29 @@ class Job:
         self.config = models.load_config(options)
         models.choose_block_size(options, self.config)
         self.tokenizer = models.load_tokenizer(options)
-        with torch.device("meta"):
-            self.skeleton = adapt(models.build_model(options, self.config), options)
+        self._untrained: list[int] = json.loads((saved_settings(options) or {}).get(UNTRAINED, "[]"))
+        self.skeleton, self._base_checksum = self._skeleton(), ""
         self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started, self.kind)
         self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, on_host=True, kind=self.kind)
-        export_checks.rehearse(options, self.config, self.tokenizer, trained_stops(options, self.data, self.tokenizer))
+        self.exporter = Exporter(options, self.config, self.tokenizer)
+        self.exporter.follow(self.skeleton, self._untrained)
+        self.exporter.rehearse(self.stops())
         if not options.dry_run:  # which may be made for another machine
             export_checks.refuse(self._shortages())
         self.notes: list[str] = []
 
+    def _skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return adapt(models.build_model(self.options, self.config), self.options, untrained=self._untrained)
+
+    def stops(self) -> list[int]:
+        """The tokens that end a turn or a document in the labels, on which the exported model must stop."""
+        return trained_stops(self.options, self.data, self.tokenizer)
+
     @property
     def updates(self) -> int:
         """The number of updates in the whole run."""
-        return inputs.count_updates(self.options, self.loader)
+        return 0 if self.options.max_train_steps == 0 else inputs.count_updates(self.options, self.loader)
 
     @property
     def step_options(self) -> dict[str, Any]:
@@ -64,13 +80,20 @@ class Job:
 
     def settings(self) -> Settings:
         """What a resumed run must share with the run that saved its checkpoint."""
-        return settings_of(self.options, self.data)
+        options, settings = self.options, settings_of(self.options, self.data)
+        settings[UNTRAINED] = json.dumps(self._untrained)
+        settings.update({BASE: json.dumps(self._base_checksum)} if self._base_checksum else {})
+        if path := self.exporter.base.config_file:
+            settings.add_file("config.json", path)
+        if options.adapter and (path := find(options, options.adapter, "adapter_config.json")):
+            settings.add_file("adapter_config.json", path)
+        return settings
 
     def _example(self) -> str:
         return summary.describe_example(self.data, self.tokenizer, self.options.seed)
 
     def _shortages(self) -> Iterator[str]:
-        return export_checks.shortages(self.options, self.config, self.skeleton, self.output.folder, self.updates)
+        return export_checks.shortages(self.options, self.exporter, self.output.folder, self.updates)
 
     def _notes_on(self, model: nn.Module) -> list[str]:
         return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]
@@ -98,11 +121,32 @@ class Job:
 
     def load_model(self) -> nn.Module:
         """The model with its weights, with LoRA or frozen parts as the options ask."""
-        options = self.options
+        options, accelerator, is_main = self.options, self.accelerator, self.accelerator.is_main_process
+        checksum = self.exporter.base.remember() if is_main else ""
         set_seed(options.seed)
-        dtype = torch.float32 if self.accelerator.mixed_precision == "no" else "auto"
-        model = adapt(models.load_model(options, self.config, self.tokenizer, dtype), options)
+        dtype = torch.float32 if accelerator.mixed_precision == "no" else "auto"
+        model = models.load_model(options, self.config, self.tokenizer, dtype)
+        if accelerator.device.type == "cpu":
+            models.detach_from_files(model)
+        found = []
+        # Under FSDP2, only the main process may have loaded the weights.
+        if is_main and options.uses_lora and self.data.chat and self.updates and not self.output.resume_from:
+            with torch.random.fork_rng([]):
+                found = untrained_tokens(model, self.tokenizer, self.data, self.stops(), accelerator.device)
+            named = models.vocabulary_of(options, self.config, self.tokenizer).trained
+            found = [token for token in found if token not in named]
+        self._base_checksum, found = broadcast_object_list([checksum, found])
+        if found:
+            self._untrained = found
+            self.skeleton = self._skeleton()
+            self.exporter.follow(self.skeleton, found)
+        model = adapt(model, options, untrained=self._untrained)
         self.notes = self._notes_on(model)
+        if found and any(ROWS in name for name, _ in model.named_parameters()):
+            tokens = ", ".join(self.tokenizer.convert_ids_to_tokens(found))
+            self.notes.insert(
+                0, summary.labelled("tokens", f"the model has not learned {tokens}, so those rows train too")
+            )
         if options.gradient_checkpointing:
             enable_activation_checkpointing(model)
         return model

@@ -59,9 +59,16 @@ def choose_block_size(options: Options, config: Any) -> int:
     return options.block_size or min(_USUAL_BLOCK_SIZE, context or _USUAL_BLOCK_SIZE)
 
 
-def _read_tokenizer(options: Options, name: str | None) -> Any:
-    """With no name, the one that the starting weights were trained with: the adapter's, or else the model's."""
-    name = name or str(adapter_files.holding(options, "tokenizer_config.json", "tokenizer.json"))
+def _own_tokenizer(options: Options) -> str:
+    """The one that the starting weights were trained with: the adapter's, or else the model's."""
+    return str(adapter_files.holding(options, "tokenizer_config.json", "tokenizer.json"))
+
+
+def tokenizer_source(options: Options) -> str:
+    return options.tokenizer_name or _own_tokenizer(options)
+
+
+def read_tokenizer(options: Options, name: str) -> Any:
     arguments = _source(options, name)
     if name == options.adapter:  # It has no model's config, and offline, transformers fails when it looks for one.
         arguments["config"] = transformers.PreTrainedConfig()
@@ -74,7 +81,7 @@ def _read_tokenizer(options: Options, name: str | None) -> Any:
 
 
 def load_tokenizer(options: Options) -> Any:
-    tokenizer = _read_tokenizer(options, options.tokenizer_name)
+    tokenizer = read_tokenizer(options, tokenizer_source(options))
     if options.chat_template:
         with loading("chat template", options.chat_template, "--chat_template"):
             tokenizer.chat_template = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
@@ -108,7 +115,7 @@ def vocabulary_of(options: Options, config: Any, tokenizer: Any) -> Vocabulary:
     start, own = _starting_rows(options, config, tokenizer), None
     if options.model_name_or_path and (options.add_tokens or options.tokenizer_name):
         with contextlib.suppress(RecipeError):  # The model came without one.
-            own = _read_tokenizer(options, None)
+            own = read_tokenizer(options, _own_tokenizer(options))
     named, unseen = tokenizer.convert_tokens_to_ids(list(options.add_tokens)), range(0)
     is_extended = own is not None and own.get_vocab().items() <= tokenizer.get_vocab().items()
     if own is not None and is_extended and not continues_released_run(options):
@@ -141,22 +148,26 @@ def build_model(options: Options, config: Any) -> Any:
     )
 
 
-def load_model(
-    options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str, kind: Any = None, on_host: bool = False
-) -> Any:
-    """`kind` is a class to load with, in place of `AutoModelForCausalLM`.
+def load_model(options: Options, config: Any, tokenizer: Any, dtype: torch.dtype | str) -> Any:
+    """A quantised model goes straight to this process's device. Any other is loaded on the host.
 
-    A quantised model goes straight to this process's device, unless `on_host`. Any other is loaded on the host.
     Kernels from the Hub are off, so that a run does not depend on whether `kernels` happens to be installed.
     """
     if (name := options.model_name_or_path) is None:
         model = build_model(options, config)
     else:
         own = copy.deepcopy(config)
-        arguments = _source(options, name) | quantised.loading_arguments(options, own, on_host)
+        arguments = _source(options, name) | quantised.loading_arguments(options, own)
         with loading("model", name, "--model_name_or_path"):
-            model = (kind or transformers.AutoModelForCausalLM).from_pretrained(
+            model = transformers.AutoModelForCausalLM.from_pretrained(
                 name, config=own, dtype=dtype, use_kernels=False, **arguments
             )
     grow(model, vocabulary_of(options, config, tokenizer))
     return model.train()
+
+
+def detach_from_files(model: Any) -> None:
+    """On the host, weights are views of their files. Overwriting one would change even those that have been trained."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (torch.nn.Parameter, torch.Tensor):
+            tensor.data = tensor.data.clone()

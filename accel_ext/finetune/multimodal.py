@@ -1,7 +1,5 @@
 """Checkpoints that also see or hear, tuned on text alone."""
 
-import shutil
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -55,10 +53,3 @@ def moved(name: str, moves: dict[str, str], wrapper: str = "") -> str | None:
 
 def lacks_processor(source: str | None) -> bool:
     return source is not None and not any(_compat.file_if_present(source, name) for name in _PROCESSOR_FILES)
-
-
-def copy_processor(source: str, folder: Path) -> None:
-    """Loading it would need the image and audio libraries, so its files are copied."""
-    for name in _PROCESSOR_FILES:
-        if path := _compat.file_if_present(source, name):
-            shutil.copyfile(path, folder / name)

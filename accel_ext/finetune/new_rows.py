@@ -62,16 +62,24 @@ def is_named(layer: str, names: Sequence[str] | set[str] | None) -> bool:
 
 
 def add_to_lora(
-    config: peft.LoraConfig, model: PreTrainedModel, tokens: Sequence[int], is_new: bool
+    config: peft.LoraConfig, model: PreTrainedModel, tokens: Sequence[int], untrained: Sequence[int], is_new: bool
 ) -> peft.LoraConfig:
-    """The config that also trains these tokens' rows, after any that it has. `is_new` is false for a saved adapter."""
+    """The config that also trains these tokens' rows, after any that it has. `is_new` is false for a saved adapter.
+
+    `untrained` tokens need that only where the head is frozen, so they are never a reason to refuse a run.
+    """
+    if not (tokens or untrained):
+        return config
     layers = token_layers(model)
     (embeddings, head), frozen = layers, [name for name in layers if not is_named(name, config.modules_to_save)]
     tied = layers[embeddings].weight is layers[head].weight
-    for name in frozen:
-        if config.target_modules and check_target_module_exists(config, name):
-            fix = "leave it out of --lora_target_modules" if is_new else "merge the adapter first"
-            raise RecipeError(f"peft cannot train new tokens in {name}, which has a LoRA adapter; {fix}")
+    adapted = [name for name in frozen if config.target_modules and check_target_module_exists(config, name)]
+    if tokens and adapted:
+        fix = "leave it out of --lora_target_modules" if is_new else "merge the adapter first"
+        raise RecipeError(f"peft cannot train new tokens in {adapted[0]}, which has a LoRA adapter; {fix}")
+    frozen = [name for name in frozen if name not in adapted]
+    if not tokens and (head not in frozen or (tied and len(frozen) == 1)):
+        return config
     if tied and len(frozen) == 1:
         if not is_new:
             raise RecipeError(
@@ -85,7 +93,7 @@ def add_to_lora(
     for name in frozen:
         key = next((key for key in had if is_named(name, [key])), None)
         if key or not (tied and name == head):  # peft ties the head's rows to those of the embeddings
-            had[key or name] = list(dict.fromkeys([*had.get(key, ()), *tokens]))
+            had[key or name] = list(dict.fromkeys([*had.get(key, ()), *tokens, *untrained]))
     keep_tied = config.ensure_weight_tying or (tied and is_new and not frozen)
     return dataclasses.replace(config, trainable_token_indices=had or None, ensure_weight_tying=keep_tied)
 

@@ -26,6 +26,31 @@ REFUSED = {
     "hub_model_id": "run `hf upload REPO OUTPUT_DIR --exclude 'step_*'` after training",
     "hub_token": "run `hf auth login`, or set HF_TOKEN",
 }
+# Options of transformers' Trainer and of TRL that have another name here.
+REFUSED |= {
+    theirs: f"pass --{ours}"
+    for ours, names in {
+        "block_size": "max_length max_seq_length",
+        "max_train_steps": "max_steps",
+        "num_warmup_steps": "warmup_steps",
+        "num_warmup_steps, as a number of updates": "warmup_ratio",
+        "checkpointing_steps": "save_steps save_strategy",
+        "eval_steps": "eval_strategy evaluation_strategy",
+        "keep_best": "load_best_model_at_end",
+        "mixed_precision": "bf16 fp16 dtype torch_dtype",
+        "compile on": "torch_compile",
+        "gradient_checkpointing": "activation_checkpointing",
+        "lora_rank": "lora_r use_peft",
+        "lora_target_modules": "lora_target_parameters",
+        "chat_template, as a Jinja file": "chat_template_path",
+        "dataset_config_name": "dataset_config",
+        "text_column": "dataset_text_field",
+        "streaming": "dataset_streaming",
+        "seed": "data_seed",
+    }.items()
+    for theirs in names.split()
+}
+REFUSED |= dict.fromkeys(("assistant_only_loss", "completion_only_loss"), "leave it out: only replies are trained on")
 
 _BATCH_SIZE = integer(1, 65_536)
 _SWITCH = one_of("auto", "on", "off")
@@ -89,14 +114,14 @@ class Options:
     lr_scheduler_type: str = _option("linear", _SCHEDULES, "the schedule", fixed=True)
     num_warmup_steps: int = _option(0, integer(0), "updates of warm-up", fixed=True)
     num_train_epochs: int = _option(3, integer(1), "passes over the data")
-    max_train_steps: int | None = _option(None, integer(1), "updates in all; overrides the epochs")
+    max_train_steps: int | None = _option(None, integer(0), "updates in all; overrides the epochs. 0 only exports")
     seed: int = _option(42, integer(0), "for the data order, new weights and dropout", fixed=True)
 
     # LoRA and freezing
     lora_rank: int = _option(0, integer(0), "train LoRA adapters of this rank", fixed=True)
     lora_alpha: float | None = _option(None, number(zero=False), "their scale (default: twice the rank)", fixed=True)
     lora_dropout: float = _option(0.0, number(below=1), "dropout on their input", fixed=True)
-    lora_target_modules: tuple[str, ...] = _option((), str, "layers to adapt (default: all linear)", fixed=True)
+    lora_target_modules: tuple[str, ...] = _option((), str, "layers to adapt (default: all but the head)", fixed=True)
     lora_modules_to_save: tuple[str, ...] = _option((), str, "modules to train in full beside them", fixed=True)
     merge_lora: bool = _option(False, truth, "export a merged model instead of the adapter")
     freeze: tuple[str, ...] = _option((), str, "module or parameter names to freeze; * is a wildcard", fixed=True)
@@ -115,7 +140,7 @@ class Options:
     gpu_memory: int | None = _option(None, size, "make the memory plan for a card of this size, such as 24GiB")
 
     # Evaluation
-    eval_steps: int | str = _option("epoch", interval, "evaluate every N updates, or each epoch")
+    eval_steps: int | str = _option("epoch", interval("epoch"), "evaluate every N updates, or each epoch")
     eval_precision: str = _option("auto", one_of("auto", "fp32"), "auto evaluates as it trains")
     early_stopping_patience: int | None = _option(
         None, integer(1), "stop after this many evaluations with no gain, and export the best model"
@@ -128,13 +153,22 @@ class Options:
     output_dir: str | None = _option(None, str, "where the run is written (default: runs/clm-DATE-TIME)")
     overwrite_output_dir: bool = _option(False, truth, "replace the run that is there")
     save_dtype: str = _option(
-        "auto", one_of("auto", "fp32", "bf16", "fp16"), "of the export; auto is fp32, or 16 bits for a merged QLoRA run"
+        "auto", one_of("auto", "fp32", "bf16", "fp16"), "of the export; auto is the base's, and fp32 for an adapter"
     )
-    checkpointing_steps: int | str | None = _option(None, interval, "save step_N every N updates, or each epoch")
-    save_total_limit: int | None = _option(None, integer(1), "keep only this many checkpoints")
+    checkpointing_steps: int | str = _option(
+        "auto", interval("auto", "epoch", "off"), "save step_N every N updates or each epoch; auto goes by the clock"
+    )
+    save_total_limit: int | None = _option(
+        None, integer(1), "keep only this many checkpoints (default: 2 by the clock, else all)"
+    )
     resume_from_checkpoint: str | None = _option(None, str, "a step_N folder, or latest")
     report_to: tuple[str, ...] = _option((), str, "Accelerate's trackers, such as tensorboard, or all")
     with_tracking: bool = _option(False, truth, "the same as --report_to all, unless that names some")
+
+    @property
+    def only_merges(self) -> bool:
+        """Whether there is an adapter and no data, so that the run can only export it."""
+        return bool(self.adapter) and not (self.train_file or self.dataset_name)
 
     @property
     def uses_lora(self) -> bool:

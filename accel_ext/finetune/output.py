@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,25 +14,27 @@ from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
 from .. import Accelerator
-from ..checkpoint import latest_checkpoint, prune_checkpoints
+from ..checkpoint import latest_checkpoint
 from ..checkpoint.folders import process_count
-from ..distributed import all_or_none
-from .errors import RecipeError, brief
+from .errors import RecipeError, brief, on_main
 from .options import Options
 
 RESULTS = "all_results.json"  # Written last: it marks a finished run.
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
-UNEXPORTED = "unexported"  # A folder, where a failed export leaves the trained weights.
 _LOCK = ".run.lock"
 MODEL_FILES = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
     "adapter_model.safetensors",
-    "model.safetensors",
+    "model*.safetensors",
     "model.safetensors.index.json",
-    "model-*-of-*.safetensors",
+)
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model*", "*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "tokenization_*.py"),
 )
 
 held_folders = contextlib.ExitStack()  # The locks of this process's runs. `exit_status` releases them.
@@ -46,13 +49,14 @@ class Output:
     folder: Path
     resume_from: Path | None
 
-    def begin(self) -> None:
-        """Make the folder ready. Call it only when everything has loaded, so that a mistake costs no earlier run."""
-        all_or_none(
-            self._take_folder if self.accelerator.is_main_process else lambda: None, (RecipeError,), RecipeError
-        )
+    def begin(self, step: int = 0) -> None:
+        """Make the folder ready for a run that goes on from `step`.
 
-    def _take_folder(self) -> None:
+        Call it only when everything has loaded, so that a mistake costs no earlier run.
+        """
+        on_main(lambda: self._take_folder(step), (RecipeError, OSError), RecipeError)
+
+    def _take_folder(self, step: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         held_folders.enter_context(_locked(self.folder))
         _refuse_earlier_run(self.options, self.folder, self.resume_from)  # one may have ended while this one loaded
@@ -60,13 +64,12 @@ class Output:
         if not _is_in(self.resume_from, self.folder):
             for earlier in (*_checkpoints(self.folder), self.folder / "logs" / self.options.recipe):
                 shutil.rmtree(earlier, ignore_errors=True)
-
-    def save_checkpoint(self, step: int) -> Path:
-        path = self.folder / f"step_{step}"
-        self.accelerator.save_state(str(path))
-        if self.options.save_total_limit and self.accelerator.is_main_process:
-            prune_checkpoints(self.folder, self.options.save_total_limit, newest=path)
-        return path
+        elif later := [path for path, number in _checkpoints(self.folder).items() if number > step]:
+            # They belong to another future than this run's, and `latest` would return to them.
+            aside = Path(tempfile.mkdtemp(prefix=f"abandoned-after-{step}-", dir=self.folder))
+            for path in later:
+                path.rename(aside / path.name)
+            print(f"{'note':<10} {len(later)} later checkpoint(s) were moved to {aside}")
 
 
 def choose_output(options: Options, accelerator: Accelerator) -> Output:
@@ -103,7 +106,7 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
         raise RecipeError(f"{existing}: is not a folder that can be written to; pass another --output_dir")
     if str(folder.resolve()) == options.model_name_or_path:
         raise RecipeError(f"{folder}: holds the model to be trained; pass another --output_dir")
-    if str(folder.resolve() / UNEXPORTED) == options.adapter:  # The export would remove it before it reads it.
+    if options.adapter in [str(path.resolve()) for path in (folder, *_checkpoints(folder))]:  # which may be pruned
         raise RecipeError(f"{folder}: holds the adapter to be trained; pass another --output_dir")
     if (folder / _LOCK).exists() and not options.dry_run:
         with _locked(folder):  # to be refused now, and not only after the model has loaded
@@ -135,11 +138,6 @@ def _refuse_earlier_run(options: Options, folder: Path, checkpoint: Path | None)
         if _checkpoints(folder):
             raise RecipeError(
                 f"{folder}: holds checkpoints; pass --resume_from_checkpoint latest, or --overwrite_output_dir"
-            )
-        if (folder / UNEXPORTED).is_dir():
-            raise RecipeError(
-                f"{folder / UNEXPORTED}: holds the weights of a run whose export failed; move it, or pass another "
-                "--output_dir, or --overwrite_output_dir"
             )
 
 

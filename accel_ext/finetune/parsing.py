@@ -2,7 +2,9 @@
 
 import argparse
 import difflib
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import Field, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 
 from .adapter_files import with_adapter
-from .errors import RecipeError, brief
+from .errors import Mistakes, RecipeError, brief
 from .options import DEFAULT_MODEL, DEMO, Options
 from .values import column, truth
 
@@ -32,12 +34,14 @@ def parse_options(argv: Sequence[str] | None, configs: Path | None = None) -> Op
 
 def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = None) -> T:
     """`parse_options` for a subclass of `Options`, whose own fields become flags too."""
-    flags, unknown = _parser(kind).parse_known_args(argv)
-    if unknown:
-        raise RecipeError(_unknown(kind, unknown[0].split("=")[0], "flag"))
+    mistakes: list[str] = []
+    flags, unknown = _parser(kind, mistakes).parse_known_args(argv)
+    # What follows an unknown flag is its value.
+    strays = [word for at, word in enumerate(unknown) if word.startswith("--") or not at]
+    mistakes += [_unknown(kind, word.split("=")[0], "flag") for word in strays]
     given = vars(flags)
     if "config" in given:
-        from_file = _read_config(kind, given.pop("config"), configs)
+        from_file = _read_config(kind, given.pop("config"), configs, mistakes)
         # Either flag replaces the file's training data, and a number of epochs its number of updates.
         # An adapter brings its own LoRA settings.
         for flag, displaced in (
@@ -48,9 +52,13 @@ def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = N
         ):
             from_file = {key: value for key, value in from_file.items() if not (flag in given and key in displaced)}
         given = from_file | given
+    if mistakes:
+        raise Mistakes(mistakes)
     for name in _COMMA_LISTS & given.keys():
         given[name] = [word.strip() for words in given[name] for word in words.split(",") if word.strip()]
-    if not given.keys() & {"train_file", "dataset_name"}:
+    if not given.keys() & {"train_file", "dataset_name"} and "adapter" in given:
+        given = {"max_train_steps": 0 if given.get("merge_lora") and "num_train_epochs" not in given else None} | given
+    elif not given.keys() & {"train_file", "dataset_name"}:
         given = DEMO | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
     options = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
     return _checked(_completed(with_adapter(options, set(given)) if options.adapter else options))
@@ -60,7 +68,14 @@ def _fields(kind: type[Options]) -> dict[str, Field[Any]]:
     return {option.name: option for option in fields(kind)}
 
 
-def _parser(kind: type[Options]) -> argparse.ArgumentParser:
+def _noting(mistakes: list[str], flag: str, convert: Callable[[Any], Any], given: Any) -> Any:
+    try:
+        return convert(given)
+    except argparse.ArgumentTypeError as error:
+        mistakes.append(f"{flag}: {error}")
+
+
+def _parser(kind: type[Options], mistakes: list[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"{kind.recipe}.py",
         usage=f"accelerate launch {kind.recipe}.py [--config FILE.yaml] [options]",
@@ -78,20 +93,32 @@ def _parser(kind: type[Options]) -> argparse.ArgumentParser:
             shape |= {"nargs": "+", "action": "extend"}
         elif option.default is not None:
             text += f" (default: {option.default})"
-        parser.add_argument(f"--{name}", type=convert, help=text, **shape)
+        parser.add_argument(
+            f"--{name}", type=functools.partial(_noting, mistakes, f"--{name}", convert), help=text, **shape
+        )
     return parser
+
+
+def _is_typo(name: str, known: str) -> bool:
+    """A flag with another word or another number in it has another meaning, however alike the two look."""
+    if name.replace("_", "") == known.replace("_", ""):
+        return True
+    words, theirs = name.split("_"), known.split("_")
+    if len(words) != len(theirs) or re.findall(r"\d", name) != re.findall(r"\d", known):
+        return False
+    return all(difflib.SequenceMatcher(None, *pair).ratio() >= 0.74 for pair in zip(words, theirs, strict=True))
 
 
 def _unknown(kind: type[Options], spelling: str, what: str) -> str:
     name = spelling.lstrip("-").replace("-", "_").lower()
     if name in kind.refused:
         return f"{spelling} is not supported; {kind.refused[name]}"
-    close = difflib.get_close_matches(name, [*_fields(kind), "config"], n=1)
+    close = difflib.get_close_matches(name, [known for known in (*_fields(kind), "config") if _is_typo(name, known)], 1)
     hint = f"did you mean {'--' * (what == 'flag')}{close[0]}?" if close else "--help lists them"
     return f"unknown {what} {spelling}; {hint}"
 
 
-def _read_config(kind: type[Options], name: str, configs: Path | None) -> dict[str, Any]:
+def _read_config(kind: type[Options], name: str, configs: Path | None, mistakes: list[str]) -> dict[str, Any]:
     path = Path(name).expanduser()
     shipped = {file.stem: file for file in sorted(configs.glob("*.yaml"))} if configs else {}
     if not path.is_file():
@@ -101,21 +128,24 @@ def _read_config(kind: type[Options], name: str, configs: Path | None) -> dict[s
     try:
         # Nodes keep each value as it was typed, where YAML's own types would turn `off` to False and `007` to 7.
         root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except RecursionError:
+        raise RecipeError(f"{path}: is nested too deeply; expected lines of the form `option: value`") from None
     except (OSError, yaml.YAMLError) as error:
         raise RecipeError(f"{path}: cannot be read as YAML ({brief(error)})") from error
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise RecipeError(f"{path}: expected lines of the form `option: value`")
     values: dict[str, Any] = {}
     for key, node in root.value if root else []:
-        place, option = f"{path}, line {key.start_mark.line + 1}", str(key.value)
-        if option not in _fields(kind):
-            raise RecipeError(f"{place}: {_unknown(kind, option, 'key')}")
-        if option in values:
-            raise RecipeError(f"{place}: {option} is set twice; remove one")
-        try:
-            values[option] = None if node.tag == _YAML_NULL else _convert(_fields(kind)[option], node)
-        except argparse.ArgumentTypeError as error:
-            raise RecipeError(f"{place}: {option}: {error}") from None
+        place, option = f"{path}, line {key.start_mark.line + 1}", key.value
+        if not isinstance(key, yaml.ScalarNode):
+            mistakes.append(f"{place}: expected the name of an option")
+        elif option not in _fields(kind):
+            mistakes.append(f"{place}: {_unknown(kind, option, 'key')}")
+        elif option in values:
+            mistakes.append(f"{place}: {option} is set twice; remove one")
+        else:
+            convert = functools.partial(_convert, _fields(kind)[option])
+            values[option] = None if node.tag == _YAML_NULL else _noting(mistakes, f"{place}: {option}", convert, node)
     return {option: value for option, value in values.items() if value not in (None, [])}
 
 
@@ -147,7 +177,7 @@ def _checked(options: T) -> T:
     from_scratch = options.model_name_or_path is None
     stray = [name for name in _LORA_OPTIONS if getattr(options, name) and not options.lora_rank]
     mapped = [pair.partition("=")[0] for pair in options.columns]
-    for wrong, message in (
+    mistakes = (
         (len(set(mapped)) < len(mapped), f"--columns gives a name twice, in {' '.join(options.columns)}; remove one"),
         (options.train_file and options.dataset_name, "pass --train_file or --dataset_name, not both"),
         (options.dataset_config_name and not options.dataset_name, "--dataset_config_name needs --dataset_name"),
@@ -155,7 +185,11 @@ def _checked(options: T) -> T:
             options.validation_file and not (options.train_file or options.dataset_name),
             "--validation_file needs data to train on; pass --train_file or --dataset_name",
         ),
-        (options.streaming and not options.max_train_steps, "a stream has no known length; pass --max_train_steps"),
+        (
+            options.only_merges and options.max_train_steps != 0,
+            "--adapter needs data to train on; pass --train_file or --dataset_name, or just --merge_lora to merge it",
+        ),
+        (options.streaming and options.max_train_steps is None, "a stream has no known length; pass --max_train_steps"),
         (stray, f"--{stray and stray[0]} needs --lora_rank or --adapter"),
         (from_scratch and not options.tokenizer_name, "training from scratch needs --tokenizer_name"),
         (
@@ -170,7 +204,7 @@ def _checked(options: T) -> T:
             options.resume_from_checkpoint == "latest" and not options.output_dir,
             "--resume_from_checkpoint latest needs the run's --output_dir",
         ),
-    ):
-        if wrong:
-            raise RecipeError(message)
+    )
+    if found := [message for wrong, message in mistakes if wrong]:
+        raise Mistakes(found)
     return options

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -122,7 +122,8 @@ class Progress:
         if pending.step in self._state.evaluations:
             values |= self._state.evaluation(pending.step)
         self._state.lines.append(to_json({"step": pending.step} | values) + "\n")
-        with self._path.open("a") as file:
+        # A full disk must not stop one process alone. Each checkpoint has the lines, and so will the export.
+        with suppress(OSError), self._path.open("a") as file:
             file.write(self._state.lines[-1])
         speed = pending.tokens_per_second
         status = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import DivergenceError
 from .evaluation import perplexity
-from .output import PLOT, RESULTS
+from .output import METRICS, PLOT, RESULTS
 from .progress import to_json
 from .state import RunState
 
@@ -29,7 +29,8 @@ def check_converged(state: RunState, step: int, vocabulary: int) -> None:
 
 
 def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> None:
-    """Write the loss curve, and then the results for the model of `step`."""
+    """Write the metrics and the loss curve, and then the results for the model of `step`."""
+    (folder / METRICS).write_text("".join(state.lines))
     if importlib.util.find_spec("matplotlib"):  # a clone that was never installed may lack it
         _plot([json.loads(line) for line in state.lines], state.evaluations, folder / PLOT)
     results = {
@@ -40,8 +41,12 @@ def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> Non
         "sample_before": state.samples.get(0),
         "sample_after": state.samples.get(step),
     }
+    write_json(results | extra, folder)
+
+
+def write_json(results: dict[str, Any], folder: Path) -> None:
     draft = folder / f".{RESULTS}"
-    draft.write_text(to_json(results | extra, indent=2) + "\n")
+    draft.write_text(to_json(results, indent=2) + "\n")
     draft.replace(folder / RESULTS)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +14,16 @@ from accelerate.state import AcceleratorState, is_initialized
 from ..data import Loader, Position, Splits
 from .errors import RecipeError
 from .inputs import count_updates, documents_apart
+from .json_files import flattened
 from .options import Options
-from .released import RULES, continues_released_run
+from .released import RULES, continues_released_run, rules_of
 
 _DATA, _PRECISION, _LABELS = "the tokenised data", "the mixed precision", "the version of the labels"
 _NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION, _LABELS)  # Checkpoints of version 0.1.0 lack these.
 _MOMENTS = "--moments"  # It may change, but the run is then no longer the same, so the user is told.
+BASE, UNTRAINED = "the checksum of the base's weights", "the untrained tokens"
+_ONLY_TOLD = re.compile("(transformers|peft)_version$|name_or_path$|use_cache$|inference_mode$")
+_OF_A_FILE = re.compile(r".* in \w+\.json")
 
 
 class Settings(dict[str, str]):
@@ -30,15 +36,24 @@ class Settings(dict[str, str]):
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
         values |= {"--packing": True} if documents_apart(options, data) else {}
-        values |= {} if continues_released_run(options) else {RULES: 2}
+        values |= {} if continues_released_run(options) else {RULES: rules_of(options)}
         super().__init__({name: json.dumps(value) for name, value in values.items()})
         self._options, self._data = options, data
         # A checkpoint from before an option existed was made with its default.
         self._defaults = {f"--{item.name}": json.dumps(item.default) for item in fixed}
 
+    def add_file(self, name: str, path: Path) -> None:
+        """Each key of this JSON file must stay as it is."""
+        content = flattened(json.loads(path.read_bytes()))
+        self.update({f"{key} in {name}": json.dumps(x) for key, x in content.items() if not _ONLY_TOLD.search(key)})
+
     def assumed(self, saved: dict[str, str]) -> dict[str, str]:
         """A checkpoint's settings, with those filled in that its version did not record."""
-        return self._defaults | {name: self[name] for name in _NOT_ALWAYS_RECORDED} | saved
+        later = [name for name in self if name in (*_NOT_ALWAYS_RECORDED, BASE, UNTRAINED)]
+        later += [] if any(map(_OF_A_FILE.fullmatch, saved)) else filter(_OF_A_FILE.fullmatch, self)
+        # A base that is known by its weights and its config may be anywhere.
+        moved = {"--model_name_or_path": self["--model_name_or_path"]} if BASE in saved else {}
+        return self._defaults | {name: self[name] for name in later} | saved | moved
 
     def has_new_labels(self, saved: dict[str, str]) -> bool:
         """Whether the checkpoint is of this very data, to which its version gave other labels."""
@@ -48,6 +63,8 @@ class Settings(dict[str, str]):
 
     def updates(self) -> int:
         options = self._options
+        if options.max_train_steps is not None:
+            return options.max_train_steps
         shares = (options.per_device_train_batch_size, options.gradient_accumulation_steps)
         return count_updates(options, Loader(self._data, *shares, processes=PartialState().num_processes))
 
@@ -67,6 +84,7 @@ class RunState:
     evaluations: dict[int, float] = field(default_factory=dict)  # Held-out loss by step; 0 is before training.
     held_out_metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # If the recipe reports any.
     samples: dict[int, str] = field(default_factory=dict)
+    owes_evaluation: bool = False  # A signal came before the one that was due at this step had ended.
     # Only the main process fills these two. Being in the checkpoint, they always match its step.
     lines: list[str] = field(default_factory=list)  # Of metrics.jsonl.
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -95,9 +113,9 @@ class RunState:
             relabelled = settings.has_new_labels(saved)
             saved = settings.assumed(saved) | ({_DATA: settings[_DATA]} if relabelled else {})
         changes = [
-            f"{name} was {saved.get(name)}, is {now}"
-            for name, now in settings.items()
-            if saved.get(name) != now and name != _MOMENTS
+            f"{name} was {saved.get(name, 'absent')}, is {settings.get(name, 'absent')}"
+            for name in dict.fromkeys([*settings, *filter(_OF_A_FILE.fullmatch, saved)])
+            if saved.get(name) != settings.get(name) and name != _MOMENTS
         ]
         if changes:
             raise RecipeError(

@@ -1,6 +1,7 @@
 """The tokens on which the trained model must stop writing."""
 
 import contextlib
+import copy
 from typing import Any
 
 from ..data import DataError, Splits, stop_tokens
@@ -21,9 +22,11 @@ def as_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def stop_on(stops: list[int], model: Any, tokenizer: Any) -> None:
-    """Set them in the tokenizer and the model, where `generate` and servers look. The model's own stay too."""
-    generation, config = model.generation_config, model.config.get_text_config()
+def stop_on(stops: list[int], generation: Any, config: Any, tokenizer: Any) -> Any:
+    """Set them in both configs, where `generate` and servers look, and return a tokenizer that has them too.
+
+    The model's own stay.
+    """
     known = as_list(generation.eos_token_id)
     if not set(stops) <= set(known):
         generation.eos_token_id = list(dict.fromkeys([*stops, *known]))
@@ -32,10 +35,12 @@ def stop_on(stops: list[int], model: Any, tokenizer: Any) -> None:
     if stops[0] not in as_list(getattr(config, "eos_token_id", None)):
         config.eos_token_id = stops[0]
     if tokenizer.eos_token_id not in stops:
+        tokenizer = copy.deepcopy(tokenizer)
         previous, tokenizer.eos_token = tokenizer.eos_token, tokenizer.convert_ids_to_tokens(stops[0])
         tokenizer.pad_token = tokenizer.pad_token or previous
         if previous and tokenizer.chat_template:
             tokenizer.chat_template = _writing(previous, tokenizer.chat_template)
+    return tokenizer
 
 
 def _writing(eos_token: str, template: str | dict[str, str]) -> Any:

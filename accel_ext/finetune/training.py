@@ -4,28 +4,51 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Self
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
 
-from accelerate.utils import set_seed
+from accelerate.utils import broadcast_object_list, set_seed
+from safetensors.torch import load_file
 from torch import nn
 
-from .. import Step, StepOutput
+from .. import DivergenceError, Step, StepOutput
 from ..causal_lm import causal_lm_loss
+from ..checkpoint import preflight
+from ..checkpoint.random_state import get_random_state, set_random_state
 from ..data import Update
+from ..data.loading import Batch
+from ..precision.policy import AUTOCAST_DTYPES
+from ..step.context import current_step
 from ..step.types import LossFunction
 from . import summary
+from .errors import RecipeError, brief, on_main
 from .evaluation import Evaluator
-from .export import export
+from .export import ADAPTER_WEIGHTS
+from .exported_model import ExportedModel
 from .hardware import flops_per_token
 from .job import Job
 from .launch import tracking
 from .optimizing import refresh_rates
-from .progress import Progress
+from .progress import Progress, to_json
 from .results import check_converged, write_results
-from .signals import StopRequest
+from .saving import Checkpoints
+from .signals import Stopped, StopRequest
 from .state import RunState
-from .stopping import trained_stops
+from .trained import gathered, trained_weights
+
+
+class _Batches(list[Batch]):
+    """An update's micro-batches. `between()` is called before each one that a loop takes."""
+
+    between: Callable[[], None]
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in super().__iter__():
+            self.between()
+            yield batch
 
 
 class Training:
@@ -51,7 +74,11 @@ class Training:
         metrics: tuple[str, ...] = (),
     ) -> None:
         self._job, self._model, self._step, self._signal = job, model, step, 0
-        self.state = RunState(job.settings())
+        self.state, self._checkpoints = RunState(job.settings()), Checkpoints(job, model)
+        self._is_evaluating = False
+        self._epochs_before: list[int] = []  # of the schedulers, while an update is under way
+        self._chosen, self._unsaved = 0, ""
+        self._random: dict[str, Any] = {}  # as it was before the work that is under way
         self.evaluator = Evaluator(
             job.accelerator, model, job.tokenizer, job.held_out, job.options, self.state, step, held_out_loss, metrics
         )
@@ -66,14 +93,17 @@ class Training:
         accelerator.register_for_checkpointing(state)
         with contextlib.ExitStack() as stack:
             self._open = stack
+            if checkpoint := job.output.resume_from:  # To be refused before anything is scored or loaded.
+                state.check(preflight.read(checkpoint / "custom_checkpoint_0.pkl")["settings"])
             self.resume_or_evaluate()
             accelerator.print(summary.describe_start(state, job.tokenizer.decode(self.evaluator.prompt())))
-            job.output.begin()
+            job.output.begin(state.step)
             flops, folder = flops_per_token(job.skeleton, job.data.block_size), job.output.folder
             stack.enter_context(tracking(accelerator, job.options, folder, state.step))
             progress = Progress(accelerator, state, folder, job.updates, flops, self.evaluator.metrics)
             self._progress = stack.enter_context(progress)
-            self._stop = stack.enter_context(StopRequest(accelerator.num_processes))
+            self._stop = StopRequest(accelerator.num_processes, self._may_give_up, self._model.parameters)
+            stack.enter_context(self._stop)
             self._open = stack.pop_all()
         return self
 
@@ -85,9 +115,17 @@ class Training:
         """Entering the run calls this, while the model still has its starting weights. A subclass may extend it."""
         accelerator = self._job.accelerator
         if checkpoint := self._job.output.resume_from:
-            accelerator.load_state(str(checkpoint))
+            self._checkpoints.load(checkpoint)
+            if checkpoint.absolute().parent.resolve() == self._job.output.folder.resolve():
+                self._checkpoints.newest, self._checkpoints.step = checkpoint, self.state.step
             refresh_rates(self._step.schedulers[0])
             accelerator.print(summary.labelled("resuming", f"from {checkpoint}, after update {self.state.step}"))
+            if (state := self.state).owes_evaluation:
+                self.evaluator.evaluate()
+                state.owes_evaluation = False
+                state.lines[-1:] = [
+                    to_json(json.loads(x) | state.evaluation(state.step)) + "\n" for x in state.lines[-1:]
+                ]
         else:
             if self._step.last_check is None:  # now, so that the first evaluation runs on what the check has passed
                 first = next(self._coming)
@@ -96,46 +134,167 @@ class Training:
             self.evaluator.evaluate()
             self.evaluator.sample()
 
-    def __exit__(self, *_: object) -> None:
-        self._open.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
+        with self._open:
+            self._is_evaluating = False
+            self._epochs_before = []
+            if kind is Stopped:
+                self._step.discard_window()
+                self._job.accelerator.sync_gradients = True
+                set_random_state(self._random, self._job.accelerator.device)
+                self._signal, _ = self._stop.agreed()
+                self._save()
+            elif kind is None and not self._signal:
+                self._keep_the_last()
+        return kind is Stopped
+
+    def _epochs(self) -> list[int]:
+        return [getattr(scheduler, "last_epoch", 0) for scheduler in self._step.schedulers]
+
+    def _may_give_up(self) -> bool:
+        """In an evaluation, or in a forward or backward pass of an update that has changed no weight yet."""
+        is_before_update = self._epochs_before and self._epochs_before == self._epochs()
+        return self._is_evaluating or bool(is_before_update and current_step.get())
+
+    def _between_batches(self) -> None:
+        if self._step.in_window and self._stop.agreed()[0]:
+            raise Stopped
 
     def updates(self) -> Iterator[Update]:
         """The micro-batches of each update, until the run ends, stops early, or is asked to stop."""
         state, last, patience = self.state, self._job.updates, self._job.options.early_stopping_patience
         while state.step < last and not (self._signal or state.out_of_patience(patience)):
-            yield next(self._coming)
+            update = next(self._coming)
+            batches = _Batches(update.batches)
+            batches.between = self._between_batches
+            self._random, self._epochs_before = get_random_state(self._job.accelerator.device), self._epochs()
+            yield dataclasses.replace(update, batches=batches)
 
     def record(self, update: Update, outputs: Sequence[StepOutput]) -> None:
         """Report an update that has run, and then evaluate and save if those are due."""
         job, state, progress = self._job, self.state, self._progress
-        state.step, state.position = state.step + 1, update.position
+        state.step, state.position, self._epochs_before = state.step + 1, update.position, []
         progress.record(update, outputs, self._step.learning_rate)
-        if state.step == job.updates or update.is_due(state.step, job.options.eval_steps):
+        state.owes_evaluation = state.step == job.updates or update.is_due(state.step, job.options.eval_steps)
+        self._signal, is_due = self._stop.agreed(self._checkpoints.is_due(update, state.step))
+        if state.owes_evaluation and not self._signal:
+            self._random, self._is_evaluating = get_random_state(job.accelerator.device), True
             with progress.paused():
                 self.evaluator.evaluate()
+            self._is_evaluating = state.owes_evaluation = False
             progress.say(summary.describe_evaluation(f"update {state.step}", state, state.step))
-        self._signal = self._stop.received()
-        if self._signal or update.is_due(state.step, job.options.checkpointing_steps):
+            self._signal, _ = self._stop.agreed()
+        # The last checkpoint is written once the run is known not to have diverged.
+        if self._signal or (is_due and state.step < job.updates):
             with progress.paused():
-                progress.flush()
-                checkpoint = job.output.save_checkpoint(state.step)
-            if self._signal:
-                progress.say(f"Stopped. To go on, add --resume_from_checkpoint {checkpoint}")
+                self._save()
+
+    def _save(self) -> None:
+        self._progress.flush()
+        self._checkpoints.save(self.state.step)
+        if self._signal:
+            self._progress.say(f"Stopped: {self._checkpoints.whereabouts(self.state.step)}")
+
+    def _keep_the_last(self) -> None:
+        """The last checkpoint has the masters that the export may round, and outlives an export that fails."""
+        job, state = self._job, self.state
+        self._progress.flush()
+        self._chosen = self.evaluator.final_step()
+        on_main(lambda: check_converged(state, self._chosen, len(job.tokenizer)), (DivergenceError,), DivergenceError)
+        try:
+            if job.options.checkpointing_steps != "off":
+                self._checkpoints.save(state.step)
+        except RecipeError as error:  # The export is smaller, and may still fit.
+            self._unsaved = brief(error)
+        self._signal, _ = self._stop.agreed()
+        if self._signal:
+            self._save()
 
     def finish(self) -> int:
-        """Export the model and write the results, unless the run was stopped. Returns the exit status."""
+        """Export the model, measure the export and write the results, unless the run was stopped.
+
+        Returns the exit status.
+        """
         if self._signal:
             return 128 + self._signal
-        job, state, folder = self._job, self.state, self._job.output.folder
-        with job.memory_advice():
-            chosen, weights = self.evaluator.final_model()
-        job.accelerator.state.destroy_process_group()  # The others need not wait for the export.
+        job, state, chosen = self._job, self.state, self._chosen
+        if not job.options.keep_best:
+            with job.memory_advice():
+                self.evaluator.sample()
+        trained, notes = state.evaluations[chosen], [self._unsaved] if self._unsaved else []
+        try:
+            notes += self._export(chosen)
+            if job.accelerator.is_main_process:
+                check = self._step.last_check and dataclasses.asdict(self._step.last_check)
+                stats = dataclasses.asdict(self._step.stats)
+                write_results(
+                    state, chosen, job.output.folder, trained_eval_loss=trained, step_stats=stats, check=check
+                )
+        except Exception as error:
+            if job.accelerator.num_processes == 1 and not self._unsaved:
+                with contextlib.suppress(RecipeError):
+                    self._checkpoints.save(state.step)
+            where = self._checkpoints.whereabouts(state.step)
+            raise RecipeError(f"the export failed ({brief(error):.300}); {where}") from error
         if job.accelerator.is_main_process:
-            check_converged(state, chosen, len(job.tokenizer))
-            stops = trained_stops(job.options, job.data, job.tokenizer)
-            exported = export(weights, job.options, job.config, job.tokenizer, folder, stops, job.skeleton)
-            check = self._step.last_check and dataclasses.asdict(self._step.last_check)
-            write_results(state, chosen, folder, step_stats=dataclasses.asdict(self._step.stats), check=check)
+            if not math.isclose(trained, state.evaluations[chosen], abs_tol=1e-4):
+                note = f"that loss is the export's; the model in training had {trained:.4f}"
+                is_kept = self._checkpoints.step == state.step > 0
+                notes.append(note + f", and {self._checkpoints.newest} keeps its weights unrounded" * is_kept)
             print(summary.describe_end(state, chosen, job.updates, job.data, self._step))
-            print(summary.labelled("saved", f"{exported}, tokenizer, metrics and loss curve in {folder}"))
+            for note in notes:
+                print(summary.labelled("note", note))
+            saved = f"{job.exporter.describe()}, tokenizer, metrics and loss curve in {job.output.folder}"
+            print(summary.labelled("saved", saved))
         return 0
+
+    def _export(self, chosen: int) -> list[str]:
+        """Write the export, and replace the scores of step `chosen` with its own. Returns notes for the user."""
+        job, state, accelerator = self._job, self.state, self._job.accelerator
+        folder, is_main = job.output.folder, accelerator.is_main_process
+        with contextlib.ExitStack() as stack:
+            if chosen and job.options.keep_best:
+                weights = state.best_weights
+            elif job.options.uses_lora:
+                weights = trained_weights(accelerator, self._model)
+            else:
+                weights = stack.enter_context(gathered(accelerator, self._model, folder))
+
+            def write() -> Path:
+                return stack.enter_context(job.exporter.staged(weights, folder, job.stops()))
+
+            if job.exporter.is_adapter:  # It is read back into the model, which has its base loaded.
+                tensors = on_main(lambda: load_file(write() / ADAPTER_WEIGHTS), (Exception,), RecipeError)
+                self._checkpoints.load_adapter(broadcast_object_list([tensors])[0])
+                scores = self.evaluator.scores()
+            accelerator.state.destroy_process_group()  # The others need not wait for the rest.
+            if not is_main:
+                return []
+            if not job.exporter.is_adapter:
+                exported = self._exported_model(write())
+                try:
+                    scores = self._step.run_aside(lambda: self._scores_of(exported))
+                except Exception as error:  # such as a loss of the user's that needs more than the plain model
+                    return [f"the export could not be evaluated ({brief(error):.200}), so the loss is the run's own"]
+            if not math.isfinite(loss := scores.pop("loss")):
+                raise DivergenceError(f"its held-out loss is {loss}; try --save_dtype fp32")
+            state.evaluations[chosen] = loss
+            state.held_out_metrics |= {chosen: scores} if scores else {}
+        return []
+
+    def _exported_model(self, folder: Path) -> ExportedModel:
+        options, accelerator = self._job.options, self._job.accelerator
+        dtype = None if options.eval_precision == "fp32" else AUTOCAST_DTYPES.get(accelerator.mixed_precision)
+        dropped = self._step.last_check.dropped if self._step.last_check else ()
+        return ExportedModel(options, folder, accelerator.device, dtype, dropped)
+
+    def _scores_of(self, exported: ExportedModel) -> dict[str, float]:
+        own = self.evaluator
+        loader, loss_fn = (
+            dataclasses.replace(own.loader, rank=0, processes=1),
+            own.loss_fn or vars(self._step)["_loss_fn"],
+        )
+        with exported.loaded():
+            return dataclasses.replace(
+                own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn
+            ).scores()

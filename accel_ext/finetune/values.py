@@ -1,6 +1,7 @@
 """Converters from the text of a flag, or of a YAML value, to an option's value."""
 
 import codecs
+import contextlib
 import math
 import re
 from argparse import ArgumentTypeError
@@ -53,13 +54,14 @@ def truth(text: str) -> bool:
     return _TRUTHS[word]
 
 
-def interval(text: str) -> int | str:
-    if text == "epoch":
-        return text
-    try:
-        return integer(1)(text)
-    except ArgumentTypeError:
-        raise ArgumentTypeError(f"expected a number of updates, or epoch, not {text!r}") from None
+def interval(*words: str) -> Callable[[str], int | str]:
+    def convert(text: str) -> int | str:
+        for kind in (integer(1), one_of(*words)):
+            with contextlib.suppress(ArgumentTypeError):
+                return kind(text)
+        raise ArgumentTypeError(f"expected a number of updates, or {' or '.join(words)}, not {text!r}")
+
+    return convert
 
 
 def encoding(text: str) -> str:

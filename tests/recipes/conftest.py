@@ -63,7 +63,7 @@ def recipe(flags, tmp_path, capsys, monkeypatch):
         reset_accelerate()
         capsys.readouterr()
         run = Run(tmp_path / name, clm.main(flags(name, **options)), *capsys.readouterr())
-        assert bool(run.status) == fails, run.err
+        assert bool(run.status) == fails and "could not be evaluated" not in run.out, run.out + run.err
         return run
 
     return recipe
@@ -93,7 +93,7 @@ def dpo(flags, tmp_path, capsys, monkeypatch):
         reset_accelerate()
         capsys.readouterr()
         run = Run(tmp_path / name, dpo_script.main(flags(name, **usual | options)), *capsys.readouterr())
-        assert bool(run.status) == fails, run.err
+        assert bool(run.status) == fails and "could not be evaluated" not in run.out, run.out + run.err
         return run
 
     return dpo

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from accel_ext.finetune import Training
-from accel_ext.finetune.export import trained_weights
+from accel_ext.finetune.trained import trained_weights
 from tests.recipes.adapters import loss_of, save_adapter
 from tests.recipes.support import save_model
 from tests.support import accelerator_on, tiny_lm

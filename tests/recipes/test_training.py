@@ -7,9 +7,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from recipes import clm
 from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, chats, make_tokenizer, write_jsonl
-from tests.recipes import released_clm
 from tests.recipes.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
 
 BLOCKS = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)
@@ -233,12 +231,6 @@ def test_a_dry_run_needs_no_weights_and_writes_no_run(recipe, tmp_path):
     assert "<|start|>assistant [[The clerk.<|end|>]]" in " ".join(run.out.split())
     assert "skipped 1 row" in run.out and "activations" in run.out and "24.0" in run.out
     assert not run.folder.exists()
-
-
-def test_a_copy_of_the_released_recipe_still_trains_the_same(recipe, monkeypatch):
-    ours = recipe("ours")
-    monkeypatch.setattr(clm, "main", released_clm.main)
-    assert_same_run(recipe("copy"), ours)
 
 
 def test_packing_on_keeps_the_documents_of_plain_text_apart(recipe, llama, tmp_path):

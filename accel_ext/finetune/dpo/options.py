@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..errors import RecipeError
+from ..errors import Mistakes
 from ..options import _BATCH_SIZE, REFUSED, Options, _option
 from ..values import number, one_of
 
 # Options of TRL's DPOConfig that have another name here, or no counterpart.
 _OF_TRL = {
-    "max_length": "pass --block_size",
-    "max_steps": "pass --max_train_steps",
+    "label_smoothing_factor": "leave it out: --label_smoothing is DPO's own, on the preferences",
     "rpo_alpha": "pass --sft_weight",
     "loss_weights": "pass --sft_weight to add a supervised term",
     "precompute_ref_log_probs": "leave it out: the reference's log-probabilities are always computed first",
@@ -38,7 +37,7 @@ class DPOOptions(Options):
     sft_weight: float = _option(0.0, number(), "weight of the cross-entropy on the chosen replies", fixed=True)
 
     def __post_init__(self) -> None:
-        for wrong, message in (
+        mistakes = (
             (
                 not (self.train_file or self.dataset_name),
                 "pass preference pairs with --train_file or --dataset_name; each has prompt, chosen and rejected",
@@ -51,6 +50,6 @@ class DPOOptions(Options):
             ),
             (self.text_column, "--text_column does not apply to DPO; pass --columns chosen=NAME rejected=NAME"),
             (self.no_keep_linebreaks, "--no_keep_linebreaks does not apply to DPO, which reads no text files"),
-        ):
-            if wrong:
-                raise RecipeError(message)
+        )
+        if found := [message for wrong, message in mistakes if wrong]:
+            raise Mistakes(found)

@@ -72,7 +72,7 @@ def score_pairs(job: DPOJob, step: Step, evaluator: Evaluator) -> None:
         batch | {"reference_logprobs": batch["reference_logprobs"].nan_to_num(), "chosen_tokens": torch.ones(())}
     )
     training = _Pass(job, step, train, first_epoch, job.pairs_trained_on, _as_trained)
-    told = [training.run("training", [*facts, options.seed])]
+    told = [training.run("training", [*facts, options.seed])] if training.count else []
     with evaluator.evaluating():
         evaluation = _Pass(job, step, held_out, data.held_out, data.held_out_count, _as_evaluated)
         told.append(evaluation.run("held-out", [*facts, options.eval_precision, data.held_out_count]))

@@ -3,7 +3,6 @@
 from torch import nn
 
 from ... import Step
-from ...checkpoint import preflight
 from ..training import Training
 from .job import DPOJob
 from .loss import METRICS
@@ -20,7 +19,5 @@ class DPOTraining(Training):
 
     def resume_or_evaluate(self) -> None:
         """Score the pairs first, before a checkpoint replaces the starting weights."""
-        if checkpoint := self._job.output.resume_from:  # To be refused now, and not only after a long pass.
-            self.state.check(preflight.read(checkpoint / "custom_checkpoint_0.pkl")["settings"])
         score_pairs(self._job, self._step, self.evaluator)
         super().resume_or_evaluate()
