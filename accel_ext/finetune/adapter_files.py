@@ -100,3 +100,11 @@ def with_adapter(options: T, given: set[str]) -> T:
     if not base:
         raise RecipeError(f"{adapter}: does not name its base model; pass --model_name_or_path")
     return replace(options, adapter=adapter, model_name_or_path=base, **own)
+
+
+def refuse_the_demonstration(options: Options) -> None:
+    """With no data, a run would train on the demonstration's text, which must never reach a user's adapter."""
+    if options.only_merges and options.max_train_steps != 0:
+        raise RecipeError(
+            "--adapter needs data to train on; pass --train_file or --dataset_name, or just --merge_lora to merge it"
+        )

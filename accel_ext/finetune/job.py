@@ -15,6 +15,7 @@ from .. import Accelerator
 from ..causal_lm import enable_activation_checkpointing
 from ..checkpoint import preflight
 from . import export_checks, failures, inputs, models, optimizing, summary
+from .adapter_files import refuse_the_demonstration
 from .adapting import adapt
 from .base_files import find
 from .cautions import cautions
@@ -40,6 +41,7 @@ class Job:
 
     def __init__(self, options: Options, accelerator: Accelerator) -> None:
         started = time.time()
+        refuse_the_demonstration(options)
         self.options, self.accelerator = options, accelerator
         self.output = choose_output(options, self.accelerator)
         sources = inputs.open_sources(options, self.kind)

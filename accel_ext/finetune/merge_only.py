@@ -5,6 +5,7 @@ import torch
 from .. import Accelerator
 from ..data import stop_tokens
 from . import export_checks, models
+from .adapter_files import refuse_the_demonstration
 from .adapting import adapt
 from .errors import RecipeError
 from .export import Exporter
@@ -16,6 +17,7 @@ from .summary import labelled
 
 def export_adapter(options: Options, accelerator: Accelerator) -> int:
     """Merge `--adapter` into its base, for a run that has no data. Returns the exit status."""
+    refuse_the_demonstration(options)
     output, config = choose_output(options, accelerator), models.load_config(options)
     tokenizer = models.load_tokenizer(options)
     if (vocabulary := models.vocabulary_of(options, config, tokenizer)).trained:

@@ -185,10 +185,6 @@ def _checked(options: T) -> T:
             options.validation_file and not (options.train_file or options.dataset_name),
             "--validation_file needs data to train on; pass --train_file or --dataset_name",
         ),
-        (
-            options.only_merges and options.max_train_steps != 0,
-            "--adapter needs data to train on; pass --train_file or --dataset_name, or just --merge_lora to merge it",
-        ),
         (options.streaming and options.max_train_steps is None, "a stream has no known length; pass --max_train_steps"),
         (stray, f"--{stray and stray[0]} needs --lora_rank or --adapter"),
         (from_scratch and not options.tokenizer_name, "training from scratch needs --tokenizer_name"),

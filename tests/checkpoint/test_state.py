@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from accel_ext import CheckpointError
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.checkpoint import latest_checkpoint, prune_checkpoints
+from accel_ext.checkpoint import FORMAT_VERSION, latest_checkpoint, prune_checkpoints
 from tests.support import (
     MODES,
     accelerator_on,
@@ -143,7 +143,7 @@ def test_other_model_newer_format_and_other_process_count_are_refused(tmp_path):
         accelerator.load_state(tmp_path)
     assert_same(model[0], mlp(seed=1)[0])
     manifest = json.loads((tmp_path / "accel_ext.json").read_text())
-    for change, message in (({"format_version": 2}, "Upgrade"), ({"num_processes": 2}, "2 process")):
+    for change, message in (({"format_version": FORMAT_VERSION + 1}, "Upgrade"), ({"num_processes": 2}, "2 process")):
         (tmp_path / "accel_ext.json").write_text(json.dumps(manifest | change))
         with pytest.raises(CheckpointError, match=message):
             start()[0].load_state(tmp_path)

@@ -28,6 +28,12 @@ def blank_picture(request, monkeypatch):
         monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
 
 
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Every run writes a checkpoint, and flushing one matters only if the power fails."""
+    monkeypatch.setattr("accel_ext.checkpoint.folders._flush", lambda path: None)
+
+
 @pytest.fixture
 def chat_file(tmp_path):
     return write_jsonl(tmp_path / "chat.jsonl", chats(40))

@@ -1,9 +1,11 @@
 """A tiny model on disk, and a run's files read back."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -28,6 +30,17 @@ def save_model(folder, model_type="llama", dtype=torch.float32, **changes):
     AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def put_on_the_hub(folder, name, cache, monkeypatch):
+    """As if it had been downloaded to this cache, on a machine that is now offline."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    shutil.copytree(folder, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return name
 
 
 def as_flags(options):

@@ -1,7 +1,6 @@
 """`--adapter` starts from exactly the model that stock peft loads, and exports one that stock peft loads."""
 
 import json
-import shutil
 
 import huggingface_hub
 import peft
@@ -12,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from accel_ext.finetune import RecipeError, parse_options
 from tests.recipes.adapters import loss_of, save_adapter
-from tests.recipes.support import ROOT, assert_same_run, save_model
+from tests.recipes.support import ROOT, assert_same_run, put_on_the_hub, save_model
 from tests.recipes.test_export import save_seeing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -61,11 +60,14 @@ KINDS = {
 def test_any_adapter_is_carried_on_and_merged(kind, short, tmp_path, request):
     base = request.getfixturevalue(KINDS[kind][0])
     adapter, own_loss = save_adapter(base, tmp_path / "adapter", **KINDS[kind][1])
-    for merge in ("false", "true"):
-        done = short(merge, adapter=adapter, merge_lora=merge)
-        assert done.results["initial_eval_loss"] == own_loss
-        assert done.results["eval_loss"] < done.results["initial_eval_loss"] - 0.01
-        assert done.results["eval_loss"] == loss_of(load_export(done, base), done.folder)
+    trained = short("trained", adapter=adapter)
+    assert trained.results["initial_eval_loss"] == own_loss
+    assert trained.results["eval_loss"] < trained.results["initial_eval_loss"] - 0.01
+    done = short(adapter=adapter, merge_lora="true", resume_from_checkpoint=trained.folder / "step_2")
+    for run in (trained, done):
+        assert (
+            run.results["trained_eval_loss"] == loss_of(load_export(run, base), run.folder) == run.results["eval_loss"]
+        )
     assert ("\n\n" in AutoTokenizer.from_pretrained(done.folder).chat_template) == ("rows" in KINDS[kind][1])
 
 
@@ -81,12 +83,7 @@ def test_tokens_are_added_to_an_adapter_that_has_some(kind, short, tmp_path, req
 
 def test_our_own_adapter_is_carried_on_from_the_hub_and_resumed(short, llama, tmp_path, monkeypatch):
     first = short("first", model_name_or_path=llama, lora_rank=2, lora_dropout=0.1, add_tokens="<a>", freeze="lora_A")
-    repository = tmp_path / "hub" / "models--someone--adapter"
-    shutil.copytree(first.folder, repository / "snapshots" / ("0" * 40))
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("0" * 40)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    put_on_the_hub(first.folder, "someone/adapter", tmp_path / "hub", monkeypatch)
     flags = {"adapter": "someone/adapter", "max_train_steps": 4, "checkpointing_steps": 2}
     whole = short("whole", lora_rank=2, lora_target_modules="all-linear", **flags)
     assert whole.results["initial_eval_loss"] == pytest.approx(first.results["eval_loss"], rel=1e-6)

@@ -44,22 +44,22 @@ def test_a_variable_set_by_hand_is_obeyed(monkeypatch):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("told", [False, True])
-def test_under_the_real_launcher(told, flags, tmp_path):
-    launch = (
-        ["--mixed_precision", "no", "--dynamo_backend", "no"]
-        if told
-        else ["--config_file", ROOT / "recipes/launch.yaml"]
-    )
-    command = [sys.executable, "-m", "accelerate.commands.launch", *launch, ROOT / "recipes/clm.py", *flags("out")]
+def test_under_the_real_launcher(flags, tmp_path):
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", ROOT / "recipes/launch.yaml"]
     environment = os.environ | {"HF_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [*launch, ROOT / "recipes/clm.py", *flags("out")]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
-    if told:
-        assert "no (from the launcher)" in done.stdout and "not compiled (compile=False)" in done.stdout
-    else:
-        assert "no (the default without" in done.stdout and "not captured (the default on cpu)" in done.stdout
+    assert "no (the default without" in done.stdout and "not captured (the default on cpu)" in done.stdout
     assert done.stdout.count("Compile: ") == 1
-    assert told or not any(noise in done.stderr for noise in ("were not passed", "Loading weights", "Writing model"))
+    assert all("update" in line for line in done.stderr.splitlines() if line.strip()), "more than the progress bar"
+
+
+def test_what_the_launcher_was_told_is_obeyed(recipe, monkeypatch):
+    command = ["accelerate", "launch", "--mixed_precision", "no", "--dynamo_backend", "no", "clm.py"]
+    monkeypatch.setattr(defaults, "_launch", lambda: (defaults.launcher_arguments(command), {}))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    told = recipe(max_train_steps=1).out
+    assert "no (from the launcher)" in told and "not compiled (compile=False)" in told
 
 
 def test_a_sample_compiles_nothing(recipe, monkeypatch):

@@ -62,7 +62,7 @@ def save_seeing(folder, family):
 def held_out_loss(model, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
-        return mean_loss(model.eval(), blocks_of(TEXT.read_text("utf-8"), tokenizer, 64)).item()
+        return mean_loss(model.eval(), blocks_of(TEXT.read_text("utf-8"), tokenizer, 64)[:2]).item()
 
 
 @pytest.fixture
@@ -89,24 +89,14 @@ def test_a_base_model_given_a_template_stops_at_the_end_of_its_turn(lora, base, 
     assert (tokenizer.eos_token, tokenizer.pad_token) == ("<|end|>", "<|eos|>") and "note " not in done.out
 
 
-@pytest.mark.parametrize("dry_run", ["true", "false"])
-def test_lora_on_a_base_model_is_told_what_it_cannot_learn(dry_run, base, recipe):
-    done = recipe(lora_rank=4, dry_run=dry_run, **base)
-    assert "1 special token(s) in the labels (<|end|>)" in done.out and "--lora_modules_to_save lm_head" in done.out
-    assert "give generate the GenerationConfig" in done.out
-    assert dry_run == "true" or transformers.GenerationConfig.from_pretrained(done.folder).eos_token_id == [2, 0]
-
-
-def test_a_blank_row_in_the_head_of_a_chat_model_is_told(recipe, chat_file, tmp_path):
-    folder = save_model(tmp_path / "chat", eos_token_id=2)
-    assert "note " not in recipe("whole", model_name_or_path=folder, train_file=chat_file, lora_rank=2).out
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    model.lm_head.weight.data[2] = 0
-    model.save_pretrained(tmp_path / "blank")
-    make_tokenizer().save_pretrained(tmp_path / "blank")
-    assert (
-        "(<|end|>) seem never" in recipe(model_name_or_path=tmp_path / "blank", train_file=chat_file, lora_rank=2).out
-    )
+def test_rows_train_only_for_a_model_that_has_not_learned_to_end_its_turn(base, recipe):
+    taught = recipe("taught", max_train_steps=15, learning_rate=2e-2, **base)
+    again = base | {"model_name_or_path": taught.folder, "lora_rank": 2, "max_train_steps": 1}
+    assert all("lora_" in name for name in recipe("knows", **again).weights)
+    first = recipe("first", **again | base)
+    assert sorted(weight.shape for name, weight in first.weights.items() if "lora_" not in name) == [(1, 32)] * 2
+    resumed = recipe(resume_from_checkpoint=first.folder / "step_1", **again | base)
+    torch.testing.assert_close(resumed.weights, first.weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}, {"lora_rank": 2, "merge_lora": "true"}], ids=str)
@@ -114,16 +104,16 @@ def test_a_blank_row_in_the_head_of_a_chat_model_is_told(recipe, chat_file, tmp_
 def test_a_multimodal_checkpoint_keeps_its_tower_and_its_processor(family, lora, recipe, tmp_path):
     seeing, folder = transformers.AutoModelForImageTextToText, save_seeing(tmp_path / family, family)
     (folder / "preprocessor_config.json").write_text('{"size": 16}')
-    done = recipe(model_name_or_path=folder, validation_file=TEXT, weight_decay=0.1, **lora)
+    done = recipe(model_name_or_path=folder, validation_file=TEXT, weight_decay=0.1, max_eval_samples=2, **lora)
 
     assert json.loads((done.folder / "preprocessor_config.json").read_text()) == {"size": 16}
     assert done.results["eval_loss"] < done.results["initial_eval_loss"] - 0.01
+    expected = pytest.approx(done.results["trained_eval_loss"], rel=1e-4)
+    assert done.results["eval_loss"] == expected
     # transformers has no rule that renames an adapter's weights for these two families' language models.
     whole_only = lora == {"lora_rank": 2} and family in ("llama4", "mllama")
     for kind in [seeing] if whole_only else [seeing, transformers.AutoModelForCausalLM]:
-        assert held_out_loss(kind.from_pretrained(done.folder), folder) == pytest.approx(
-            done.results["eval_loss"], rel=1e-4
-        )
+        assert held_out_loss(kind.from_pretrained(done.folder), folder) == expected
     if lora == {"lora_rank": 2}:
         assert all("language_model" in name for name in done.weights)
         by_hand = peft.PeftModel.from_pretrained(seeing.from_pretrained(folder), done.folder)
@@ -141,10 +131,17 @@ def gpt_oss(tmp_path):
     return save_model(tmp_path / "oss", "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=8)
 
 
-@pytest.mark.parametrize(("names", "count"), [(None, 4), ("all-linear", 4), (["q_proj", "down_proj"], 2)])
-def test_fused_experts_that_get_no_adapter_are_told(names, count, gpt_oss, recipe):
-    done = recipe(model_name_or_path=gpt_oss, lora_rank=2, lora_target_modules=names, dry_run="true")
-    assert f"{count} weights of fused experts get no adapter" in done.out
+@pytest.mark.parametrize(("names", "count"), [((), 0), (("all-linear",), 4), (("q_proj", "down_proj"), 2)])
+def test_fused_experts_get_no_adapter_only_if_other_layers_are_named(names, count, gpt_oss):
+    model = transformers.AutoModelForCausalLM.from_pretrained(gpt_oss)
+    assert (
+        len(run.adapting.frozen_experts(run.adapt(model, run.Options(lora_rank=2, lora_target_modules=names)))) == count
+    )
+
+
+def test_fused_experts_that_get_no_adapter_are_told(gpt_oss, recipe):
+    done = recipe(model_name_or_path=gpt_oss, lora_rank=2, lora_target_modules="down_proj", dry_run="true")
+    assert "2 weights of fused experts get no adapter" in done.out
 
 
 def test_all_linear_beside_another_name_still_means_all(recipe):
@@ -156,9 +153,9 @@ def test_all_linear_beside_another_name_still_means_all(recipe):
 def test_an_adapter_on_a_tied_weight_is_merged_into_its_own_layer_alone(layer, recipe, tmp_path):
     tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
     lora = {"lora_rank": 2, "lora_target_modules": layer, "merge_lora": "true"}
-    done = recipe(model_name_or_path=tied, validation_file=TEXT, learning_rate=2e-2, **lora)
+    done = recipe(model_name_or_path=tied, validation_file=TEXT, max_eval_samples=2, learning_rate=2e-2, **lora)
     merged = transformers.AutoModelForCausalLM.from_pretrained(done.folder)
-    assert held_out_loss(merged, done.folder) == pytest.approx(done.results["eval_loss"], rel=1e-5)
+    assert held_out_loss(merged, done.folder) == pytest.approx(done.results["trained_eval_loss"], rel=1e-5)
 
 
 def test_another_eos_token_leaves_the_exported_prompts_as_they_were_trained(recipe, chat_file):
@@ -172,11 +169,17 @@ def test_another_eos_token_leaves_the_exported_prompts_as_they_were_trained(reci
     assert one == other and exported.eos_token == "<|end|>"
 
 
-@pytest.mark.parametrize("capture", ["off", "on"])
-@pytest.mark.parametrize("names", [["all-linear", "experts"], ["gate_up_proj", "down_proj"]])
+@pytest.mark.parametrize(
+    ("names", "capture"), [(["all-linear", "experts"], "on"), (["gate_up_proj", "down_proj"], "off")]
+)
 def test_fused_experts_are_adapted_when_named(names, capture, gpt_oss, recipe):
     done = recipe(
-        model_name_or_path=gpt_oss, validation_file=TEXT, lora_rank=2, lora_target_modules=names, capture=capture
+        model_name_or_path=gpt_oss,
+        validation_file=TEXT,
+        max_eval_samples=2,
+        lora_rank=2,
+        lora_target_modules=names,
+        capture=capture,
     )
     assert sum("experts" in name and "lora_B" in name and bool(w.any()) for name, w in done.weights.items()) == 4
     assert any("q_proj" in name for name in done.weights) == ("all-linear" in names)

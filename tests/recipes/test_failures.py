@@ -50,7 +50,9 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_run_that_start
     assert "is empty" in recipe(fails=True, overwrite_output_dir=True, train_file=ODD_FILES / "empty.txt").error
     assert files_in(first.folder) == before
     second = recipe(overwrite_output_dir=True, max_train_steps=1)
-    assert second.column("step") == [1] and not second.checkpoints and not list(second.folder.glob("adapter*"))
+    assert (
+        second.column("step") == [1] and second.checkpoints == ["step_1"] and not list(second.folder.glob("adapter*"))
+    )
     assert (first.folder / "README.md").read_text() == "mine"
 
 

@@ -76,11 +76,11 @@ def test_the_export_writes_the_new_tokens(shape, options, thinking, tmp_path):
     model = model.merge_and_unload() if isinstance(model, peft.PeftModel) else model
     assert (model.get_input_embeddings().weight is model.lm_head.weight) == before.config.tie_word_embeddings
     assert len(model.lm_head.weight) == OLD + shape.get("spare", 2)
-    kept = torch.equal(model.lm_head.weight[:OLD], before.lm_head.weight[:OLD])
+    kept = torch.equal(model.lm_head.weight[3:OLD], before.lm_head.weight[3:OLD])  # LoRA also trains the end of a turn.
     assert kept == (bool(options) and "lora_modules_to_save" not in options)
     if options == LORA:
         rows = [weight.shape for name, weight in done.weights.items() if "lora_" not in name]
-        assert rows == [(2, 32)] * (1 if "tie_word_embeddings" in shape else 2)
+        assert rows == [(3, 32)] * (1 if "tie_word_embeddings" in shape else 2)
 
 
 @pytest.mark.parametrize("spare", [0, 8])
@@ -133,6 +133,7 @@ def test_a_released_lora_run_with_such_a_tokenizer_resumes_with_no_new_rows(thin
     with monkeypatch.context() as released:
         for module in ("models", "state"):
             released.setattr(f"accel_ext.finetune.{module}.continues_released_run", lambda options: True)
+        released.setattr("accel_ext.finetune.job.untrained_tokens", lambda *_: [])
         whole = thinking("whole", **options)
     assert all("lora_" in name for name in whole.weights)
     assert_same_run(thinking(resume_from_checkpoint=whole.folder / "step_2", **options), whole)
@@ -150,10 +151,9 @@ def test_a_templates_new_tokens_are_special_and_end_the_turn(thinking, tmp_path)
 
 
 def test_naming_a_token_that_the_model_has_trains_its_row(thinking, llama):
-    assert "--add_tokens '<|end|>' to train just" in thinking("told", add_tokens=None, max_train_steps=1, **LORA).out
-    done = thinking(add_tokens="<|end|>", merge_lora="true", **LORA)
+    done = thinking(add_tokens="<|start|>", merge_lora="true", **LORA)
     changed = (done.weights["lm_head.weight"] != load_file(llama / "model.safetensors")["lm_head.weight"]).any(dim=1)
-    assert changed.nonzero().tolist() == [[2]] and "seem never" not in done.out
+    assert changed.nonzero().tolist() == [[1], [2]] and "seem never" not in done.out
 
 
 @pytest.mark.parametrize(

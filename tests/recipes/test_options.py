@@ -43,8 +43,14 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
         ("--use_slow_tokenizer", "leave it out"),
         ("--preprocessing_num_workers 4", "RAYON_NUM_THREADS"),
         ("--learning-rate 1", "did you mean --learning_rate"),
+        ("--save_steps 5", "pass --checkpointing_steps$"),
+        ("--lora_r 8", "pass --lora_rank$"),
+        ("--load_in_8bit", "--help lists them"),
+        ("--eval_accumulation_steps 2", "--help lists them"),
+        ("--max_steps 3 --seed x --logging_steps=1", "3 mistakes: .*--seed: .*--max_train_steps.*--logging_steps;"),
+        ("--merge_lora --train_file a --streaming", "2 mistakes: .*--max_train_steps.*--lora_rank"),
         ("--learning_rate nan", "--learning_rate: expected a number"),
-        ("--max_train_steps 0", "whole number from 1"),
+        ("--max_train_steps -1", "whole number from 0"),
         ("--per_device_train_batch_size 2000000000", "from 1 to 65536"),
         ("--compile maybe", "one of auto, on, off"),
         ("--encoding base64", "text encoding"),
@@ -62,6 +68,14 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
 def test_a_refusal_says_what_to_do(line, words):
     with pytest.raises(RecipeError, match=words):
         parse_options(line.split(), CONFIGS)
+
+
+def test_no_option_of_trl_is_taken_for_a_typo():
+    trl = pytest.importorskip("trl")
+    theirs = {item.name for kind in (trl.SFTConfig, trl.DPOConfig, trl.ModelConfig) for item in fields(kind)}
+    with pytest.raises(RecipeError, match="mistakes") as caught:
+        parse_options([f"--{name}" for name in theirs - {item.name for item in fields(Options)}])
+    assert "did you mean" not in str(caught.value)
 
 
 def test_flags_override_the_file(with_yaml):
@@ -87,6 +101,8 @@ def test_yaml_values_mean_what_they_would_as_flags(with_yaml):
         ("seed: 1\nseed: 2\n", "line 2: seed is set twice"),
         ("seed: [1]\n", "line 1: seed: expected one plain value"),
         ("learning_rate: 0,1\n", "expected a number"),
+        ("sede: 1\nseed: x\n[a]: 1\n", "3 mistakes: .*line 1: unknown key.*line 2: seed: .*line 3: expected the name"),
+        pytest.param("seed: " + "[" * 600 + "]" * 600, "is nested too deeply", id="nested"),
         ("- seed\n", "option: value"),
         ("seed: 'open\n", "cannot be read as YAML"),
     ],

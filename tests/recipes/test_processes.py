@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -32,10 +33,11 @@ NEW_ROWS = {"lora_rank": 2, "add_tokens": "e t"}
 
 @pytest.fixture
 def on_two_ranks(flags, tmp_path):
-    def on_two_ranks(*jobs, fsdp=False):
-        """Each job is a folder name and options. With the option `signal`, rank 1 alone gets SIGTERM."""
+    def on_two_ranks(*jobs, sharded):
+        """Each job is a folder name and options. With the option `signal`, rank 1 alone gets SIGTERM in update 2."""
+        jobs, own = [*jobs, *((name, options | {"fsdp": True}) for name, options in sharded)], ("fsdp", "signal")
         listed = [
-            {"fsdp": fsdp, "signal": "signal" in options, "flags": flags(name, **UNEVEN | options | {"signal": None})}
+            {key: key in options for key in own} | {"flags": flags(name, **UNEVEN | options | dict.fromkeys(own))}
             for name, options in jobs
         ]
         (tmp_path / "jobs.json").write_text(json.dumps(listed))
@@ -53,19 +55,20 @@ def on_two_ranks(flags, tmp_path):
             command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
         status, output = finish(ranks)
-        assert status == 0, output
-        return [Run(tmp_path / name) for name, _ in jobs]
+        assert status == 0 and "could not be evaluated" not in output, output
+        return {name: Run(tmp_path / name) for name, _ in jobs}
 
     return on_two_ranks
 
 
-def assert_equals_one_process(run, recipe, **options):
-    one = recipe(f"one {run.folder.name}", **UNEVEN | options | {"per_device_train_batch_size": 10})
-    assert run.column("learning_rate") == one.column("learning_rate")
-    for name in ("loss", "grad_norm", "eval_loss"):
-        assert run.column(name) == pytest.approx(one.column(name), rel=1e-5)
-    assert run.results["initial_eval_loss"] == pytest.approx(one.results["initial_eval_loss"], rel=1e-6)
-    assert run.results["sample_after"] == one.results["sample_after"]
+def assert_equals_one_process(runs, recipe, **options):
+    one = recipe(f"one {runs[0].folder.name}", **UNEVEN | options | {"per_device_train_batch_size": 10})
+    for run in runs:
+        assert run.column("learning_rate") == one.column("learning_rate")
+        for name in ("loss", "grad_norm", "eval_loss"):
+            assert run.column(name) == pytest.approx(one.column(name), rel=1e-5)
+        assert run.results["initial_eval_loss"] == pytest.approx(one.results["initial_eval_loss"], rel=1e-6)
+        assert run.results["sample_after"] == one.results["sample_after"]
 
 
 @pytest.fixture
@@ -78,63 +81,75 @@ def preferences(tmp_path):
     return files | {"block_size": 128, "beta": 0.2, "sft_weight": 0.1, "max_train_steps": 3}
 
 
-def assert_dpo_equals_one_process(run, dpo, preferences):
+def assert_dpo_equals_one_process(runs, dpo, preferences):
     one = dpo("dpo_one", **UNEVEN | preferences | {"per_device_train_batch_size": 20, "gradient_accumulation_steps": 1})
     assert one.column("margin")[-1] > 0.01
-    for name in ("loss", "grad_norm", "margin", "chosen_reward", "eval_loss", "eval_margin"):
-        assert run.column(name) == pytest.approx(one.column(name), rel=1e-5, abs=1e-5), name
-    assert run.results["eval_accuracy"] == pytest.approx(one.results["eval_accuracy"])
+    for run in runs:
+        for name in ("loss", "grad_norm", "margin", "chosen_reward", "eval_loss", "eval_margin"):
+            assert run.column(name) == pytest.approx(one.column(name), rel=1e-5, abs=1e-5), name
+        assert run.results["eval_accuracy"] == pytest.approx(one.results["eval_accuracy"])
 
 
-def test_two_ranks_equal_one_process_and_stop_and_resume_together(on_two_ranks, recipe, gpt2, dpo, preferences):
+def test_two_ranks_equal_one_process_and_stop_and_resume_together(
+    on_two_ranks, recipe, llama, gpt2, dpo, preferences, tmp_path
+):
+    """DDP and FSDP2 share one launch, since starting the processes is the slow part."""
     dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
-    jobs = ("two", {}), ("unbroken", dropout), ("broken", dropout | {"signal": True}), ("broken", dropout)
     qlora = NEW_ROWS | {"load_in_4bit": True, "max_train_steps": 2}
     half = preferences | {"mixed_precision": "bf16", "capture": "on", "checkpointing_steps": 2}
-    again = half | {"resume_from_checkpoint": preferences["train_file"].parent / "dpo_half" / "step_2"}
-    jobs += ("qlora", qlora), ("dpo", preferences), ("dpo_half", half), ("dpo_resumed", again)
-    two, unbroken, _, resumed, quantised, dpo_two, dpo_half, dpo_resumed = on_two_ranks(*jobs)
-    assert_dpo_equals_one_process(dpo_two, dpo, preferences)
-    assert dpo_half.column("chosen_reward")[0] == dpo_half.column("rejected_reward")[0] == 0
-    assert_same_run(dpo_half, dpo_resumed)
-    assert_equals_one_process(quantised, recipe, **qlora)
-    assert_equals_one_process(two, recipe)
-    assert resumed.checkpoints == ["step_1"]
-    assert_same_run(unbroken, resumed)
+    lora = {"lora_rank": 2, "keep_best": True, "resume_from_checkpoint": "latest"}
+    tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
+    rows = NEW_ROWS | {"model_name_or_path": tied, "max_train_steps": 2}
+    runs = on_two_ranks(
+        ("two", {}),
+        ("unbroken", dropout),
+        ("broken", dropout | {"signal": True}),
+        ("broken", dropout),
+        ("qlora", qlora),
+        ("dpo", preferences),
+        ("dpo_half", half),
+        ("dpo_resumed", half | {"resume_from_checkpoint": tmp_path / "dpo_half" / "step_2"}),
+        sharded=[
+            ("sharded", {"checkpointing_steps": 4}),
+            ("resumed", {"resume_from_checkpoint": tmp_path / "sharded" / "step_4"}),
+            ("lora", lora | {"signal": True}),
+            ("lora", lora),
+            ("half", {"lora_rank": 2, "mixed_precision": "bf16"}),
+            ("rows", rows),
+            ("carried on", {"adapter": tmp_path / "rows", "model_name_or_path": None, "max_train_steps": 1}),
+            ("dpo_sharded", preferences),
+        ],
+    )
+    assert_dpo_equals_one_process([runs["dpo"], runs["dpo_sharded"]], dpo, preferences)
+    assert_equals_one_process([runs["two"], runs["sharded"]], recipe)
+    assert_equals_one_process([runs["qlora"]], recipe, **qlora)
+    assert_equals_one_process([runs["rows"]], recipe, **rows)
+    assert runs["dpo_half"].column("chosen_reward")[0] == runs["dpo_half"].column("rejected_reward")[0] == 0
+    for one, other in (("dpo_half", "dpo_resumed"), ("unbroken", "broken"), ("sharded", "resumed")):
+        assert_same_run(runs[one], runs[other])
+    assert runs["broken"].checkpoints == runs["lora"].checkpoints == ["step_1", "step_6"]
     assert "processes" in recipe("broken", fails=True, **UNEVEN | dropout).error
 
-
-def test_fsdp2_trains_resumes_and_exports_in_full(on_two_ranks, recipe, llama, tmp_path, dpo, preferences):
-    tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
-    jobs = [
-        ("sharded", {"checkpointing_steps": 4}),
-        ("resumed", {"resume_from_checkpoint": tmp_path / "sharded" / "step_4"}),
-        ("lora", {"lora_rank": 2, "keep_best": True}),
-        ("half", {"lora_rank": 2, "mixed_precision": "bf16"}),
-        ("rows", rows := NEW_ROWS | {"model_name_or_path": tied, "max_train_steps": 2}),
-        ("carried on", {"adapter": tmp_path / "rows", "model_name_or_path": None, "max_train_steps": 1}),
-        ("dpo", preferences),
-    ]
-    sharded, resumed, lora, half, with_rows, carried_on, dpo_sharded = on_two_ranks(*jobs, fsdp=True)
-    assert_equals_one_process(with_rows, recipe, **rows)
-    assert carried_on.results["initial_eval_loss"] == pytest.approx(with_rows.results["eval_loss"], rel=1e-6)
-    assert_equals_one_process(sharded, recipe)
-    assert_dpo_equals_one_process(dpo_sharded, dpo, preferences)
-    assert_same_run(sharded, resumed)
-    assert not (sharded.folder / "step_4" / "model.safetensors").exists(), "it was not sharded"
+    assert runs["carried on"].results["initial_eval_loss"] == pytest.approx(runs["rows"].results["eval_loss"], rel=1e-6)
+    assert not (tmp_path / "sharded" / "step_4" / "model.safetensors").exists(), "it was not sharded"
+    (shards,) = torch.load(tmp_path / "lora" / "step_1" / "accel_ext_rank_1.pt")["shards"]["models"]
+    assert shards and all("lora_" in name for name in shards)
     held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:12]
-    with torch.no_grad():
-        exported = AutoModelForCausalLM.from_pretrained(sharded.folder)
-        assert mean_loss(exported, held_out).item() == pytest.approx(sharded.results["eval_loss"], rel=1e-5)
-        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), lora.folder)
-        assert mean_loss(adapted, held_out).item() == pytest.approx(lora.results["eval_loss"], rel=1e-5)
-    assert half.column("loss") == pytest.approx(lora.column("loss"), rel=2**-8)
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "lora")
+    for model, name in ((AutoModelForCausalLM.from_pretrained(tmp_path / "sharded"), "sharded"), (adapted, "lora")):
+        expected = pytest.approx(mean_loss(model, held_out).item(), rel=1e-5)
+        assert runs[name].results["eval_loss"] == expected == runs[name].results["trained_eval_loss"]
+    assert runs["half"].column("loss") == pytest.approx(runs["lora"].column("loss"), rel=2**-8)
 
 
-def test_the_script_itself_exits_non_zero_with_one_line(flags):
-    command = [sys.executable, ROOT / "recipes" / "clm.py", *flags("out", train_file="missing.txt")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stderr) == (1, "error: missing.txt: no such file or folder; check the path\n")
+def test_the_script_itself_exits_non_zero_with_one_line(flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["clm.py", *flags("out", train_file="missing.txt")])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(ROOT / "recipes" / "clm.py"), run_name="__main__")
+    assert (ended.value.code, capsys.readouterr().err) == (
+        1,
+        "error: missing.txt: no such file or folder; check the path\n",
+    )
 
 
 def test_runs_killed_at_random_end_with_the_unbroken_runs_weights():

@@ -46,11 +46,11 @@ def test_qlora_has_the_losses_of_a_plain_loop_and_resumes_without_the_base(short
         assert ours == pytest.approx(loss.item(), rel=1e-5)
     assert whole.results["eval_loss"] == loss_of(peft.PeftModel.from_pretrained(quantised(llama), whole.folder), llama)
     assert f"{2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 32 * 64):,} frozen in nf4" in whole.out
-    assert all("lora_" in name for name in load_file(whole.folder / "step_1" / "model.safetensors"))
+    assert all("lora_" in name for name in load_file(whole.folder / "step_1" / "adapter_model.safetensors"))
 
     again = {"lr_scheduler_type": "constant", "max_grad_norm": 0, "resume_from_checkpoint": whole.folder / "step_1"}
     assert_same_run(short("resumed", **options, **again), whole)
-    assert "same quantisation settings" in short(fails=True, **options | again | {"load_in_4bit": None}).error
+    assert "--load_in_4bit was true" in short(fails=True, **options | again | {"load_in_4bit": None}).error
 
 
 def test_dora_is_planned_on_a_4_bit_base_and_pissa_is_refused(short, llama, tmp_path):
@@ -61,14 +61,16 @@ def test_dora_is_planned_on_a_4_bit_base_and_pissa_is_refused(short, llama, tmp_
     assert "cannot be put on a quantised base" in short(fails=True, adapter=pissa, load_in_4bit="true").error
 
 
-def test_a_merge_is_in_16_bits_and_into_the_original_weights(short, llama):
+def test_a_merge_is_into_the_original_weights_and_reports_its_own_loss(short, llama):
     options = {"model_name_or_path": llama, "load_in_4bit": "true", "lora_rank": 2, "mixed_precision": "bf16"}
-    options |= {"add_tokens": "<a>", "moments": "int8", "capture": "on", "max_train_steps": 4}
-    adapter, done = short("adapter", **options), short(merge_lora="true", **options)
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(adapter.folder).merge_and_unload().bfloat16()
+    options |= {"add_tokens": "<a>", "moments": "int8", "capture": "on", "max_train_steps": 4, "eval_precision": "fp32"}
+    done = short(merge_lora="true", save_dtype="bf16", **options)
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained(done.folder / "step_4").merge_and_unload().bfloat16()
     torch.testing.assert_close(done.weights, expected.state_dict(), rtol=0, atol=0)
     assert "merged model (bf16, merged into the original weights)" in done.out and done.results["step_stats"]["replays"]
     assert AutoModelForCausalLM.from_pretrained(done.folder).dtype == torch.bfloat16
+    exported = AutoModelForCausalLM.from_pretrained(done.folder, dtype=torch.float32)
+    assert done.results["eval_loss"] == loss_of(exported, done.folder) != done.results["trained_eval_loss"]
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", NF4), ("gpt2", NF4), ("llama", {"load_in_8bit": True})])
@@ -76,13 +78,14 @@ def test_a_quantised_checkpoint_trains_and_is_merged_dequantised(family, setting
     base = request.getfixturevalue(family)
     folder = save_quantised(base, tmp_path / "small", **settings)
     options = {"model_name_or_path": folder, "lora_rank": 2, "learning_rate": 1e-2}
-    adapter, done = short("adapter", **options), short(merge_lora="true", **options)
-    stock = peft.PeftModel.from_pretrained(quantised(base, **settings), adapter.folder)
-    assert adapter.results["eval_loss"] == loss_of(stock, base)
-    assert "merged model (bf16, merged into the dequantised weights)" in done.out
+    done = short(merge_lora="true", **options)
+    stock = peft.PeftModel.from_pretrained(quantised(base, **settings), done.folder / "step_2")
+    assert done.results["trained_eval_loss"] == loss_of(stock, base)
+    assert "merged model (fp32, merged into the dequantised weights)" in done.out
     assert "quantization_config" not in (done.folder / "config.json").read_text()
     merged = loss_of(AutoModelForCausalLM.from_pretrained(done.folder, dtype=torch.float32), base).expected
-    assert done.results["eval_loss"] == pytest.approx(merged, abs=0.01)
+    assert done.results["trained_eval_loss"] == pytest.approx(merged, abs=0.01)
+    assert done.results["eval_loss"] == pytest.approx(merged, rel=2e-5)
     assert merged < done.results["initial_eval_loss"] - 0.1
     assert "quantised weights cannot be trained" in short("full", fails=True, model_name_or_path=folder).error
 
@@ -104,7 +107,21 @@ def test_an_fp8_checkpoint_is_trained_dequantised(short, llama, tmp_path):
     save_file(weights, folder / "model.safetensors")
     done = short(model_name_or_path=folder, lora_rank=2, merge_lora="true")
     assert done.results["initial_eval_loss"] == loss_of(plain, llama) and "dequantised as it loads" in done.out
-    assert done.results["eval_loss"] == loss_of(AutoModelForCausalLM.from_pretrained(done.folder), llama)
+    assert done.results["trained_eval_loss"] == loss_of(AutoModelForCausalLM.from_pretrained(done.folder), llama)
+
+
+def test_an_mxfp4_checkpoint_is_exported_dequantised(short, tmp_path):
+    base = save_model(tmp_path / "base", "gpt_oss", num_local_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    folder = with_quantization_config(base, tmp_path / "mxfp4", quant_method="mxfp4")
+    weights = load_file(base / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
+    save_file(weights, folder / "model.safetensors")
+    done = short(model_name_or_path=folder, lora_rank=2, merge_lora="true", max_train_steps=1)
+    assert done.weights.keys() == load_file(base / "model.safetensors").keys()
+    assert done.results["trained_eval_loss"] == loss_of(AutoModelForCausalLM.from_pretrained(done.folder), base)
 
 
 def test_what_cannot_be_trained_is_refused(recipe, llama, tmp_path, monkeypatch):

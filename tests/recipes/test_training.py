@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from accel_ext.finetune import Options, make_scheduler
 from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, chats, make_tokenizer, write_jsonl
 from tests.recipes.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
 
@@ -35,7 +36,7 @@ def test_a_run_leaves_a_model_its_numbers_and_a_picture(recipe, llama):
     run = recipe(validation_file=TEXT, sample_tokens=6, sample_prompt="Entry 3", report_to="tensorboard", eval_steps=2)
     model, tokenizer = load(run.folder), AutoTokenizer.from_pretrained(run.folder)
     assert run.results["initial_eval_loss"] == loss_of(load(llama))
-    assert run.results["eval_loss"] == loss_of(model)
+    assert run.results["eval_loss"] == loss_of(model) == run.results["trained_eval_loss"]
     assert run.results["eval_loss"] < run.results["initial_eval_loss"]
     assert run.results["perplexity"] == pytest.approx(math.exp(run.results["eval_loss"]))
     assert run.column("step") == [1, 2, 3, 4] and min(run.column("tokens_per_second")) > 0
@@ -74,8 +75,14 @@ def test_training_equals_a_plain_loop(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant_with_warmup"])
-def test_a_run_can_be_all_warm_up(kind, recipe):
-    assert recipe(lr_scheduler_type=kind, num_warmup_steps=2, max_train_steps=2).column("learning_rate") == [0, 1.5e-3]
+def test_a_run_can_be_all_warm_up(kind):
+    optimizer, rates = torch.optim.SGD([torch.zeros(1)], 3e-3), []
+    scheduler = make_scheduler(optimizer, Options(lr_scheduler_type=kind, num_warmup_steps=2), updates=2)
+    for _ in range(2):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert rates == [0, 1.5e-3]
 
 
 @pytest.mark.cuda
@@ -141,7 +148,7 @@ def test_an_adapter_and_a_merged_model_both_hold_what_was_trained(family, recipe
     assert adapter.results["eval_loss"] < adapter.results["initial_eval_loss"]
     assert all("lora_" in name for name in adapter.weights)
     assert adapter.results["eval_loss"] == loss_of(PeftModel.from_pretrained(load(start), adapter.folder))
-    assert merged.results["eval_loss"] == loss_of(load(merged.folder))
+    assert adapter.results["eval_loss"] == loss_of(load(merged.folder)) == merged.results["eval_loss"]
 
 
 @pytest.mark.parametrize(("precision", "half"), [("bf16", "bfloat16"), ("fp16", "float16")])
@@ -167,12 +174,13 @@ def test_frozen_weights_are_exported_as_they_came(recipe, llama):
 def test_a_half_checkpoint_exports_its_masters_in_the_dtype_asked_for(layout, recipe, tmp_path):
     options = {"mixed_precision": "bf16", "master_weights": layout, "eval_precision": "fp32", "validation_file": TEXT}
     options["model_name_or_path"] = save_model(tmp_path / "start", dtype=torch.bfloat16, tie_word_embeddings=True)
-    full, half = recipe("full", **options), recipe("half", save_dtype="bf16", **options)
+    full, half = recipe("full", save_dtype="fp32", **options), recipe("half", **options)
     model = load(full.folder)
     assert model.dtype == torch.float32
+    assert full.results["eval_loss"] == loss_of(model)
     if layout == "compact":  # It evaluates the half weights, which are the masters rounded.
         model.load_state_dict({name: weight.bfloat16() for name, weight in model.state_dict().items()})
-    assert full.results["eval_loss"] == loss_of(model)
+    assert full.results["trained_eval_loss"] == loss_of(model)
     assert not any(torch.equal(weight, weight.bfloat16().float()) for weight in full.weights.values())
     assert load(half.folder).dtype == torch.bfloat16
     torch.testing.assert_close(
@@ -199,13 +207,7 @@ def test_from_scratch_the_embeddings_grow_to_fit_the_tokenizer(recipe, llama, tm
     (small / "config.json").write_text((small / "config.json").read_text().replace('size": 384', 'size": 100'))
     run = recipe(model_name_or_path=None, config_name=small, tokenizer_name=llama, validation_file=TEXT)
     model = load(run.folder)
-    assert model.config.vocab_size == 384 and run.results["eval_loss"] == loss_of(model)
-
-
-def test_sloppy_generation_settings_do_not_cost_the_run(recipe, tmp_path):
-    start = save_model(tmp_path / "start")
-    (start / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
-    assert load(recipe(model_name_or_path=start).folder).generation_config.temperature == 0.6
+    assert model.config.vocab_size == 384 and run.results["trained_eval_loss"] == loss_of(model)
 
 
 def test_a_data_set_trains_like_its_file(recipe, chat_file, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """One rank of `test_processes.py`. It runs the recipe several times, since starting processes is the slow part."""
 
+import itertools
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from accelerate import FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
+from accel_ext import Step
 from accel_ext import finetune as parts
 from recipes import clm, dpo
 from tests.support import reset_accelerate
@@ -32,10 +34,15 @@ def sharding(options, make=parts.make_accelerator):
     return accelerator
 
 
-def signalling(progress, *arguments, record=parts.Progress.record):
-    if os.environ["RANK"] == "1":
-        signal.raise_signal(signal.SIGTERM)
-    record(progress, *arguments)
+def signalling(call=Step.__call__):
+    calls = itertools.count(1)
+
+    def signal_in_the_second_update(step, *arguments, **keywords):
+        if next(calls) == 3 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+        return call(step, *arguments, **keywords)
+
+    return signal_in_the_second_update
 
 
 if __name__ == "__main__":
@@ -44,7 +51,7 @@ if __name__ == "__main__":
         with (
             mock.patch.object(AcceleratorState, "destroy_process_group"),
             mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),
-            mock.patch.object(parts.Progress, "record", signalling if job["signal"] else parts.Progress.record),
+            mock.patch.object(Step, "__call__", signalling() if job["signal"] else Step.__call__),
         ):
             status = (dpo if "--beta" in job["flags"] else clm).main(job["flags"])
         assert status == (128 + signal.SIGTERM if job["signal"] else 0), job
