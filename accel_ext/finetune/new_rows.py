@@ -37,8 +37,11 @@ class RowsLayer(TrainableTokensLayer):
         base = self.base_layer
         rows = getattr(self, ROWS)[self.active_adapters[0]].to(base.weight.dtype)
         if isinstance(base, nn.Linear):
-            own = F.linear(x, rows, None if base.bias is None else base.bias[self.ids])
-            return F.linear(x, base.weight, base.bias).index_copy(-1, self.ids, own)
+            weight, bias = base.weight, base.bias
+            if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):  # an evaluation in fp32
+                weight, rows, bias = weight.to(x.dtype), rows.to(x.dtype), bias if bias is None else bias.to(x.dtype)
+            own = F.linear(x, rows, None if bias is None else bias[self.ids])
+            return F.linear(x, weight, bias).index_copy(-1, self.ids, own)
         slots = self.slots[x]
         found = torch.where(slots[..., None] >= 0, F.embedding(slots.clamp(min=0), rows), F.embedding(x, base.weight))
         scale = getattr(base, "embed_scale", None)

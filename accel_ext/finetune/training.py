@@ -134,7 +134,7 @@ class Training:
             self.evaluator.evaluate()
             self.evaluator.sample()
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         with self._open:
             self._is_evaluating = False
             self._epochs_before = []
@@ -142,7 +142,7 @@ class Training:
                 self._step.discard_window()
                 self._job.accelerator.sync_gradients = True
                 set_random_state(self._random, self._job.accelerator.device)
-                self._signal, _ = self._stop.agreed()
+                self._signal = self._stop.agreed()[0]
                 self._save()
             elif kind is None and not self._signal:
                 self._keep_the_last()
@@ -183,7 +183,7 @@ class Training:
                 self.evaluator.evaluate()
             self._is_evaluating = state.owes_evaluation = False
             progress.say(summary.describe_evaluation(f"update {state.step}", state, state.step))
-            self._signal, _ = self._stop.agreed()
+            self._signal = self._stop.agreed()[0]
         # The last checkpoint is written once the run is known not to have diverged.
         if self._signal or (is_due and state.step < job.updates):
             with progress.paused():
@@ -206,7 +206,7 @@ class Training:
                 self._checkpoints.save(state.step)
         except RecipeError as error:  # The export is smaller, and may still fit.
             self._unsaved = brief(error)
-        self._signal, _ = self._stop.agreed()
+        self._signal = self._stop.agreed()[0]
         if self._signal:
             self._save()
 

@@ -7,6 +7,4 @@ learning_rate: 1.0e-4
 lr_scheduler_type: cosine
 weight_decay: 0.1
 num_train_epochs: 3
-checkpointing_steps: epoch
-save_total_limit: 2
 keep_best: true

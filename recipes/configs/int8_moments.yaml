@@ -13,6 +13,4 @@ learning_rate: 1.0e-5
 lr_scheduler_type: cosine
 weight_decay: 0.1
 num_train_epochs: 1
-checkpointing_steps: 500
-save_total_limit: 2
 save_dtype: bf16

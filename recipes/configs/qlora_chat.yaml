@@ -13,5 +13,3 @@ learning_rate: 2.0e-4
 lr_scheduler_type: cosine
 num_warmup_steps: 10
 num_train_epochs: 1
-checkpointing_steps: 200
-save_total_limit: 2

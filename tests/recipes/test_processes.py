@@ -34,7 +34,7 @@ NEW_ROWS = {"lora_rank": 2, "add_tokens": "e t"}
 @pytest.fixture
 def on_two_ranks(flags, tmp_path):
     def on_two_ranks(*jobs, sharded):
-        """Each job is a folder name and options. With the option `signal`, rank 1 alone gets SIGTERM in update 2."""
+        """Each job is a folder name and options. With the option `signal`, rank 1 alone gets SIGTERM in update 3."""
         jobs, own = [*jobs, *((name, options | {"fsdp": True}) for name, options in sharded)], ("fsdp", "signal")
         listed = [
             {key: key in options for key in own} | {"flags": flags(name, **UNEVEN | options | dict.fromkeys(own))}
@@ -127,12 +127,12 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
     assert runs["dpo_half"].column("chosen_reward")[0] == runs["dpo_half"].column("rejected_reward")[0] == 0
     for one, other in (("dpo_half", "dpo_resumed"), ("unbroken", "broken"), ("sharded", "resumed")):
         assert_same_run(runs[one], runs[other])
-    assert runs["broken"].checkpoints == runs["lora"].checkpoints == ["step_1", "step_6"]
+    assert runs["broken"].checkpoints == runs["lora"].checkpoints == ["step_2", "step_6"]
     assert "processes" in recipe("broken", fails=True, **UNEVEN | dropout).error
 
     assert runs["carried on"].results["initial_eval_loss"] == pytest.approx(runs["rows"].results["eval_loss"], rel=1e-6)
     assert not (tmp_path / "sharded" / "step_4" / "model.safetensors").exists(), "it was not sharded"
-    (shards,) = torch.load(tmp_path / "lora" / "step_1" / "accel_ext_rank_1.pt")["shards"]["models"]
+    (shards,) = torch.load(tmp_path / "lora" / "step_2" / "accel_ext_rank_1.pt")["shards"]["models"]
     assert shards and all("lora_" in name for name in shards)
     held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:12]
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "lora")

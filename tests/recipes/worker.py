@@ -37,12 +37,12 @@ def sharding(options, make=parts.make_accelerator):
 def signalling(call=Step.__call__):
     calls = itertools.count(1)
 
-    def signal_in_the_second_update(step, *arguments, **keywords):
-        if next(calls) == 3 and os.environ["RANK"] == "1":
+    def signal_in_the_third_update(step, *arguments, **keywords):
+        if next(calls) == 4 and os.environ["RANK"] == "1":
             signal.raise_signal(signal.SIGTERM)
         return call(step, *arguments, **keywords)
 
-    return signal_in_the_second_update
+    return signal_in_the_third_update
 
 
 if __name__ == "__main__":
