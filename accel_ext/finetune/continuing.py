@@ -79,6 +79,7 @@ def saved_tensors(
     Both models are skeletons, so peft is stopped once it has found each weight's name.
     """
     config, weights = _under_our_names(plain, options)
+    weights = {key: weight.clone() for key, weight in weights.items()}  # Their file may change during the run.
     names = {weight: name for name, weight in plain.named_parameters()}
     replaced = _saved_embeddings(token_layers(plain), config, weights)
     embeddings, found = {names[own]: weights.pop(key) for key, own in replaced.items()}, {}

@@ -35,7 +35,7 @@ from .weight_names import WeightNames, usual_keys
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_GENERATION = "generation_config.json"
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _PROCESSOR = ("*processor_config.json", "*processing_*.py", "tokenization_*.py")
 
 
@@ -61,7 +61,8 @@ class Exporter:
             dtype = (config.dtype if options.model_name_or_path else None) or torch.float32
             self._names = _as_usually_saved(whole or text, dtype)
         self._moves = multimodal.names_in_whole(text, whole) if whole else {}
-        self._tokenizers: dict[tuple[int, ...], dict[str, bytes]] = {}  # by the stops
+        self._tokenizers: dict[tuple[int, ...], dict[str, bytes]] = {}
+        self._beside_checkpoints: dict[str, bytes] = {}
 
     def follow(self, skeleton: Any, untrained: Sequence[int] = ()) -> None:
         """Export what trains in this skeleton, which `adapt` made with these `untrained` tokens."""
@@ -88,11 +89,16 @@ class Exporter:
             ) from error
         try:
             self.size()
-            self._settings(stops, self._dtype)
+            files = self._settings(stops, self._dtype, self.is_adapter)
+            if self._options.uses_lora and not all(self._is_the_bases(*x) for x in files.items() if x[0] != _CONFIG):
+                self._beside_checkpoints = self._settings(stops, None, is_adapter=True)
         except (RuntimeError, ValueError, TypeError) as error:
             raise RecipeError(
                 f"the export would fail ({brief(error):.300}); correct the model's config or its tokenizer"
             ) from error
+
+    def _is_the_bases(self, name: str, content: bytes) -> bool:
+        return name in self.base.small and self.base.small[name].read_bytes() == content
 
     @property
     def _dtype(self) -> torch.dtype | None:
@@ -107,14 +113,16 @@ class Exporter:
         places = places_of(self.model, self._names, list(self._names.specs), self._dtype)
         return sum(place.spec.nbytes for place in places.values())
 
-    def _settings(self, stops: Sequence[int], dtype: torch.dtype | None, untied: bool = False) -> dict[str, bytes]:
+    def _settings(
+        self, stops: Sequence[int], dtype: torch.dtype | None, is_adapter: bool, untied: bool = False
+    ) -> dict[str, bytes]:
         """The config, the generation config and the tokenizer's files. An adapter has no config."""
         options, config = self._options, copy.deepcopy(self._config)
         text, (original, generation) = config.get_text_config(), self._generation()
         before, generation_before = config.to_dict(), generation.to_dict()
         tokenizer = stop_on(list(stops), generation, text, self._tokenizer) if stops else self._tokenizer
         files = {_GENERATION: with_changes(original, generation_before, generation.to_dict())}
-        if not self.is_adapter:
+        if not is_adapter:
             text.vocab_size = self.model.adapted.config.get_text_config().vocab_size
             vars(config).pop("quantization_config", None)
             if untied:
@@ -126,11 +134,11 @@ class Exporter:
                     part.dtype = dtype
             file = self.base.config_file
             original = file.read_bytes() if file else self._config.to_json_string().encode()
-            files["config.json"] = with_changes(original, before, config.to_dict())
-        if tuple(stops) not in self._tokenizers:
+            files[_CONFIG] = with_changes(original, before, config.to_dict())
+        if (key := (is_adapter, *stops)) not in self._tokenizers:
             code = {name: path.read_bytes() for name, path in self._carried().items() if matches(name, ["*.py"])}
-            self._tokenizers[tuple(stops)] = tokenizer_files(options, tokenizer, files | code)
-        return self._tokenizers[tuple(stops)] | files
+            self._tokenizers[key] = tokenizer_files(options, tokenizer, files | code)
+        return self._tokenizers[key] | files
 
     def _generation(self) -> tuple[bytes, GenerationConfig]:
         options = self._options
@@ -160,11 +168,9 @@ class Exporter:
         )
         self.model.adapter_config.save_pretrained(folder)
 
-    def write_changed_settings(self, folder: Path, stops: Sequence[int]) -> None:
-        """What an adapter needs beside it, unless the base's own files will do."""
-        files = {name: content for name, content in self._settings(stops, None).items() if name != "config.json"}
-        if any(name not in self.base.small or self.base.small[name].read_bytes() != x for name, x in files.items()):
-            _write_files(folder, files)
+    def write_changed_settings(self, folder: Path) -> None:
+        """What a checkpoint's adapter needs beside it. That was made beforehand, since the base may be gone by now."""
+        _write_files(folder, self._beside_checkpoints)
 
     @contextlib.contextmanager
     def staged(self, weights: Weights, folder: Path, stops: Sequence[int]) -> Iterator[Path]:
@@ -197,7 +203,7 @@ class Exporter:
         for name, path in self._carried().items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
-        _write_files(folder, self._settings(stops, dtype, untied))
+        _write_files(folder, self._settings(stops, dtype, self.is_adapter, untied))
         sizes = Counter[torch.dtype]()
         for place in self._names.stored.values():
             sizes[place.spec.dtype] += place.spec.nbytes

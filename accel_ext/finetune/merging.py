@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import CheckpointError
 from ..precision.policy import HALF_DTYPES
 from . import adapter_files, multimodal
 from .options import Options
@@ -166,7 +167,8 @@ class TrainedModel:
     def as_trained(self, adapter: Weights) -> Weights:
         """The inverse of `adapter_tensors`: those tensors by their names in the model that trains."""
         if adapter.keys() != self._adapter_keys.keys():
-            raise ValueError(f"it differs in {min(adapter.keys() ^ self._adapter_keys.keys())}")
+            odd = min(adapter.keys() ^ self._adapter_keys.keys())
+            raise CheckpointError(f"The checkpoint is of another adapter: only one of the two has {odd}.")
         back = {new: old for old, new in self._moves.items()}
         names = {key: multimodal.moved(n, back, self._wrapper) or n for key, n in self._adapter_keys.items()}
         return {names[key]: tensor for key, tensor in adapter.items()}

@@ -17,7 +17,7 @@ from ..data import Update
 from .errors import RecipeError, brief
 from .export import ADAPTER_WEIGHTS
 from .job import Job
-from .trained import Weights, live_weights, put_back, trained_weights
+from .trained import live_weights, put_back, trained_weights
 
 _LEAST_SECONDS = 60
 _SHARE_OF_TIME = 0.02
@@ -32,6 +32,10 @@ class Checkpoints:
         self.newest: Path | None = None
         self.step = 0
         self._next = time.monotonic() + _LEAST_SECONDS
+
+    @property
+    def _is_at_home(self) -> bool:
+        return self.newest is not None and self.newest.absolute().parent.resolve() == self._job.output.folder.resolve()
 
     def is_due(self, update: Update, step: int) -> bool:
         """By default, as often as takes a small share of the time. The clocks of processes may disagree."""
@@ -59,7 +63,7 @@ class Checkpoints:
             del weights[:1]
             if accelerator.is_main_process:
                 job.exporter.write_adapter(trained, Path(folder))
-                job.exporter.write_changed_settings(Path(folder), job.stops())
+                job.exporter.write_changed_settings(Path(folder))
 
         with accelerator.register_save_state_pre_hook(as_adapter), self._without_the_base():
             accelerator.save_state(str(path))
@@ -68,7 +72,7 @@ class Checkpoints:
         """If the run's folder takes no checkpoint, the temporary folder is tried, and the error says what is where."""
         job, started = self._job, time.monotonic()
         options, folder, is_main = job.options, job.output.folder, job.accelerator.is_main_process
-        if step == self.step:
+        if step == self.step and (self.newest is None or self._is_at_home):
             return
         try:
             self._write(path := folder / f"step_{step}")
@@ -92,9 +96,9 @@ class Checkpoints:
         if self.newest is None:
             return "there is no checkpoint, so the trained weights are lost" if step else "nothing has been trained"
         kept = "the trained weights are" if step == self.step else f"only the first {self.step} of {step} updates are"
-        if self.newest.parent.resolve() == (folder := self._job.output.folder).resolve():
+        if self._is_at_home:
             return f"{kept} in {self.newest}; to go on, add --resume_from_checkpoint {self.newest}"
-        return f"{kept} in {self.newest}; to go on, move that into {folder} and add --resume_from_checkpoint latest"
+        return f"{kept} in {self.newest}; to go on, copy that into {self._job.output.folder} and add --resume_from_checkpoint latest"
 
     def load(self, path: Path) -> None:
         """A LoRA checkpoint in format 1 holds the whole model, as any other checkpoint does."""
@@ -103,20 +107,15 @@ class Checkpoints:
         def from_adapter(models: list[nn.Module], _: str) -> None:
             del models[:1]
             if not accelerator.is_fsdp2:  # where each process has its own shards
-                self.load_adapter(load_file(path / ADAPTER_WEIGHTS))
+                put_back(
+                    accelerator, self._model, self._job.exporter.model.as_trained(load_file(path / ADAPTER_WEIGHTS))
+                )
 
         with contextlib.ExitStack() as stack:
             if (path / ADAPTER_WEIGHTS).exists():
                 stack.enter_context(accelerator.register_load_state_pre_hook(from_adapter))
                 stack.enter_context(self._without_the_base())
             accelerator.load_state(str(path))
-
-    def load_adapter(self, tensors: Weights) -> None:
-        try:
-            weights = self._job.exporter.model.as_trained(tensors)
-        except ValueError as error:
-            raise CheckpointError(f"The checkpoint is of another adapter: {error}.") from error
-        put_back(self._job.accelerator, self._model, weights)
 
 
 def _cause(error: CheckpointError, folder: Path) -> str:

@@ -1,7 +1,6 @@
 """The weights that a run has trained, taken from the prepared model and put back into it."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
@@ -17,6 +16,7 @@ from ..precision import compact
 from ..precision.quantised import is_packed
 from . import tensor_files
 
+_GATHERED = ".gathered"
 Weights = dict[str, Tensor]  # by the names of the unwrapped model. Read each through `on_host`.
 
 
@@ -60,16 +60,18 @@ def gathered(accelerator: Accelerator, model: nn.Module, folder: Path) -> Iterat
         yield weights
         return
     tensors = ((name, on_host(tensor)) for name, tensor in weights.items())
-    places = {name: tensor_files.Stored("all", tensor_files.spec_of(x.shape, x.dtype)) for name, x in weights.items()}
+    places = {
+        name: tensor_files.Stored(_GATHERED, tensor_files.spec_of(x.shape, x.dtype)) for name, x in weights.items()
+    }
     with contextlib.ExitStack() as stack:
 
         def join() -> Weights:
             try:
                 if not accelerator.is_main_process:
                     return {}
-                place = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".gathered", dir=folder)))
-                tensor_files.write(place, places, tensors)
-                return load_file(place / "all")
+                stack.callback((folder / _GATHERED).unlink, missing_ok=True)
+                tensor_files.write(folder, places, tensors)
+                return load_file(folder / _GATHERED)
             finally:
                 for _ in tensors:  # The other processes wait for this one at each tensor.
                     pass

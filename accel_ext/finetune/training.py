@@ -7,11 +7,10 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
-from accelerate.utils import broadcast_object_list, set_seed
-from safetensors.torch import load_file
+import torch
+from accelerate.utils import set_seed
 from torch import nn
 
 from .. import DivergenceError, Step, StepOutput
@@ -20,14 +19,12 @@ from ..checkpoint import preflight
 from ..checkpoint.random_state import get_random_state, set_random_state
 from ..data import Update
 from ..data.loading import Batch
-from ..precision.policy import AUTOCAST_DTYPES
 from ..step.context import current_step
 from ..step.types import LossFunction
 from . import summary
 from .errors import RecipeError, brief, on_main
 from .evaluation import Evaluator
-from .export import ADAPTER_WEIGHTS
-from .exported_model import ExportedModel
+from .finishing import export_and_measure
 from .hardware import flops_per_token
 from .job import Job
 from .launch import tracking
@@ -37,7 +34,6 @@ from .results import check_converged, write_results
 from .saving import Checkpoints
 from .signals import Stopped, StopRequest
 from .state import RunState
-from .trained import gathered, trained_weights
 
 
 class _Batches(list[Batch]):
@@ -116,8 +112,7 @@ class Training:
         accelerator = self._job.accelerator
         if checkpoint := self._job.output.resume_from:
             self._checkpoints.load(checkpoint)
-            if checkpoint.absolute().parent.resolve() == self._job.output.folder.resolve():
-                self._checkpoints.newest, self._checkpoints.step = checkpoint, self.state.step
+            self._checkpoints.newest, self._checkpoints.step = checkpoint, self.state.step
             refresh_rates(self._step.schedulers[0])
             accelerator.print(summary.labelled("resuming", f"from {checkpoint}, after update {self.state.step}"))
             if (state := self.state).owes_evaluation:
@@ -157,7 +152,7 @@ class Training:
         return self._is_evaluating or bool(is_before_update and current_step.get())
 
     def _between_batches(self) -> None:
-        if self._step.in_window and self._stop.agreed()[0]:
+        if self._step.in_window and self._epochs_before == self._epochs() and self._stop.agreed()[0]:
             raise Stopped
 
     def updates(self) -> Iterator[Update]:
@@ -223,7 +218,7 @@ class Training:
                 self.evaluator.sample()
         trained, notes = state.evaluations[chosen], [self._unsaved] if self._unsaved else []
         try:
-            notes += self._export(chosen)
+            notes += export_and_measure(job, self.evaluator, chosen)
             if job.accelerator.is_main_process:
                 check = self._step.last_check and dataclasses.asdict(self._step.last_check)
                 stats = dataclasses.asdict(self._step.stats)
@@ -238,63 +233,13 @@ class Training:
             raise RecipeError(f"the export failed ({brief(error):.300}); {where}") from error
         if job.accelerator.is_main_process:
             if not math.isclose(trained, state.evaluations[chosen], abs_tol=1e-4):
-                note = f"that loss is the export's; the model in training had {trained:.4f}"
-                is_kept = self._checkpoints.step == state.step > 0
-                notes.append(note + f", and {self._checkpoints.newest} keeps its weights unrounded" * is_kept)
+                notes.append(f"that loss is the export's; the model in training had {trained:.4f}")
+                if self._checkpoints.step == state.step > 0 and job.exporter.saved_dtype != torch.float32:
+                    resume = f"--resume_from_checkpoint {self._checkpoints.newest}"
+                    notes.append(f"to export its weights unrounded, add {resume} --save_dtype fp32")
             print(summary.describe_end(state, chosen, job.updates, job.data, self._step))
             for note in notes:
                 print(summary.labelled("note", note))
             saved = f"{job.exporter.describe()}, tokenizer, metrics and loss curve in {job.output.folder}"
             print(summary.labelled("saved", saved))
         return 0
-
-    def _export(self, chosen: int) -> list[str]:
-        """Write the export, and replace the scores of step `chosen` with its own. Returns notes for the user."""
-        job, state, accelerator = self._job, self.state, self._job.accelerator
-        folder, is_main = job.output.folder, accelerator.is_main_process
-        with contextlib.ExitStack() as stack:
-            if chosen and job.options.keep_best:
-                weights = state.best_weights
-            elif job.options.uses_lora:
-                weights = trained_weights(accelerator, self._model)
-            else:
-                weights = stack.enter_context(gathered(accelerator, self._model, folder))
-
-            def write() -> Path:
-                return stack.enter_context(job.exporter.staged(weights, folder, job.stops()))
-
-            if job.exporter.is_adapter:  # It is read back into the model, which has its base loaded.
-                tensors = on_main(lambda: load_file(write() / ADAPTER_WEIGHTS), (Exception,), RecipeError)
-                self._checkpoints.load_adapter(broadcast_object_list([tensors])[0])
-                scores = self.evaluator.scores()
-            accelerator.state.destroy_process_group()  # The others need not wait for the rest.
-            if not is_main:
-                return []
-            if not job.exporter.is_adapter:
-                exported = self._exported_model(write())
-                try:
-                    scores = self._step.run_aside(lambda: self._scores_of(exported))
-                except Exception as error:  # such as a loss of the user's that needs more than the plain model
-                    return [f"the export could not be evaluated ({brief(error):.200}), so the loss is the run's own"]
-            if not math.isfinite(loss := scores.pop("loss")):
-                raise DivergenceError(f"its held-out loss is {loss}; try --save_dtype fp32")
-            state.evaluations[chosen] = loss
-            state.held_out_metrics |= {chosen: scores} if scores else {}
-        return []
-
-    def _exported_model(self, folder: Path) -> ExportedModel:
-        options, accelerator = self._job.options, self._job.accelerator
-        dtype = None if options.eval_precision == "fp32" else AUTOCAST_DTYPES.get(accelerator.mixed_precision)
-        dropped = self._step.last_check.dropped if self._step.last_check else ()
-        return ExportedModel(options, folder, accelerator.device, dtype, dropped)
-
-    def _scores_of(self, exported: ExportedModel) -> dict[str, float]:
-        own = self.evaluator
-        loader, loss_fn = (
-            dataclasses.replace(own.loader, rank=0, processes=1),
-            own.loss_fn or vars(self._step)["_loss_fn"],
-        )
-        with exported.loaded():
-            return dataclasses.replace(
-                own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn
-            ).scores()

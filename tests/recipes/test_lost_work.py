@@ -122,6 +122,14 @@ def test_a_lora_checkpoint_of_each_format_resumes(version, recipe, tmp_path, mon
     assert load_file(run.folder / "step_3" / "adapter_model.safetensors").keys() == run.weights.keys()
 
 
+def test_a_checkpoint_needs_none_of_the_bases_files(short, llama, tmp_path, monkeypatch):
+    base = shutil.copytree(llama, tmp_path / "base")
+    monkeypatch.setattr(Training, "record", at_call(1, lambda: shutil.rmtree(base), Training.record))
+    run = short(fails=True, model_name_or_path=base, lora_rank=2, add_tokens="<a>", max_train_steps=1)
+    assert f"the trained weights are in {run.folder / 'step_1'}" in run.error
+    assert (run.folder / "step_1" / "tokenizer.json").exists()
+
+
 def test_a_resume_after_the_config_changed_names_the_keys(dpo, llama, tmp_path):
     base = shutil.copytree(llama, tmp_path / "base")
     dpo(model_name_or_path=base, max_train_steps=1)

@@ -1,0 +1,68 @@
+"""Write a finished run's export, and measure the held-out loss of those very files."""
+
+import contextlib
+import dataclasses
+import math
+from pathlib import Path
+
+from accelerate.utils import broadcast_object_list
+from safetensors.torch import load_file
+
+from .. import DivergenceError
+from ..precision.policy import AUTOCAST_DTYPES
+from .errors import RecipeError, brief, on_main
+from .evaluation import Evaluator
+from .export import ADAPTER_WEIGHTS
+from .exported_model import ExportedModel
+from .job import Job
+from .trained import gathered, put_back, trained_weights
+
+
+def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]:
+    """Export the model of step `chosen`, and replace that step's scores with the export's. Returns notes for the user.
+
+    Every process calls this, and it ends their group, since the others need not wait for the main one.
+    """
+    state, model, accelerator, folder = evaluator.state, evaluator.model, job.accelerator, job.output.folder
+    with contextlib.ExitStack() as stack:
+        if chosen and job.options.keep_best:
+            weights = state.best_weights
+        elif job.options.uses_lora:
+            weights = trained_weights(accelerator, model)
+        else:
+            weights = stack.enter_context(gathered(accelerator, model, folder))
+
+        def write() -> Path:
+            return stack.enter_context(job.exporter.staged(weights, folder, job.stops()))
+
+        if job.exporter.is_adapter:  # It is read back into the model, which has its base loaded.
+            tensors = on_main(lambda: load_file(write() / ADAPTER_WEIGHTS), (Exception,), RecipeError)
+            put_back(accelerator, model, job.exporter.model.as_trained(broadcast_object_list([tensors])[0]))
+            scores = evaluator.scores()
+        accelerator.state.destroy_process_group()
+        if not accelerator.is_main_process:
+            return []
+        if not job.exporter.is_adapter:
+            exported = _exported_model(job, evaluator, write())
+            try:
+                scores = evaluator.step.run_aside(lambda: _scores_of(exported, evaluator))
+            except Exception as error:  # such as a loss of the user's that needs more than the plain model
+                return [f"the export could not be evaluated ({brief(error):.200}), so that loss is the run's own"]
+        if not math.isfinite(loss := scores.pop("loss")):
+            raise DivergenceError(f"its held-out loss is {loss}; try --save_dtype fp32")
+        state.evaluations[chosen] = loss
+        state.held_out_metrics |= {chosen: scores} if scores else {}
+    return []
+
+
+def _exported_model(job: Job, evaluator: Evaluator, folder: Path) -> ExportedModel:
+    options, check = job.options, evaluator.step.last_check
+    dtype = None if options.eval_precision == "fp32" else AUTOCAST_DTYPES.get(job.accelerator.mixed_precision)
+    return ExportedModel(options, folder, job.accelerator.device, dtype, check.dropped if check else ())
+
+
+def _scores_of(exported: ExportedModel, own: Evaluator) -> dict[str, float]:
+    loader = dataclasses.replace(own.loader, rank=0, processes=1)
+    loss_fn = own.loss_fn or vars(own.step)["_loss_fn"]
+    with exported.loaded():
+        return dataclasses.replace(own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn).scores()
