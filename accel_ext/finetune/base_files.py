@@ -105,7 +105,7 @@ class BaseFiles:
         self.small = {name: path for name, path in self.small.items() if path not in (self.index, *self._weights)}
 
     def _on_the_hub(self, name: str) -> dict[str, Stored]:
-        """A dry run downloads no weights, so it asks for their headers, or takes them from the cache."""
+        """A dry run downloads no weights, so it asks the Hub for their headers."""
         with contextlib.suppress(Exception):  # They are in another format, or the Hub cannot be reached.
             if not quantised.method_of(self._config):  # whose true shapes are in tensors of their own
                 files = huggingface_hub.get_safetensors_metadata(name, revision=revision_of(self._options, name))

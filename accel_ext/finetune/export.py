@@ -193,13 +193,18 @@ class Exporter:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
+    def write_again(self, staging: Path, by_chance: bool) -> None:
+        """Replace the weights of a staged model with another rounding of them."""
+        write_weights(self.model, staging, self._dtype, self.base.index, by_chance)
+        self.base.refuse_changes()
+
     def _write(self, weights: Weights, folder: Path, stops: Sequence[int], dtype: torch.dtype | None) -> None:
         untied = False
         if self.is_adapter:
             self.write_adapter(weights, folder, dtype or torch.float32)
         else:
             self.model.take(weights)
-            untied = write_weights(self.model, folder, dtype, self.base.index)
+            untied = write_weights(self.model, folder, dtype, self.base.index, by_chance=False)
         for name, path in self._carried().items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)

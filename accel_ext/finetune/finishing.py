@@ -5,6 +5,7 @@ import dataclasses
 import math
 from pathlib import Path
 
+import torch
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 
@@ -17,6 +18,8 @@ from .exported_model import ExportedModel
 from .job import Job
 from .trained import gathered, put_back, trained_weights
 
+_NOTICEABLE = 0.1  # the share of what training gained on the held-out loss that rounding to the nearest may lose
+
 
 def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]:
     """Export the model of step `chosen`, and replace that step's scores with the export's. Returns notes for the user.
@@ -24,6 +27,7 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
     Every process calls this, and it ends their group, since the others need not wait for the main one.
     """
     state, model, accelerator, folder = evaluator.state, evaluator.model, job.accelerator, job.output.folder
+    trained, notes = state.evaluations[chosen], []
     with contextlib.ExitStack() as stack:
         if chosen and job.options.keep_best:
             weights = state.best_weights
@@ -43,16 +47,23 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
         if not accelerator.is_main_process:
             return []
         if not job.exporter.is_adapter:
-            exported = _exported_model(job, evaluator, write())
+            exported = _exported_model(job, evaluator, staging := write())
             try:
-                scores = evaluator.step.run_aside(lambda: _scores_of(exported, evaluator))
+                scores = _scores_of(exported, evaluator)
             except Exception as error:  # such as a loss of the user's that needs more than the plain model
                 return [f"the export could not be evaluated ({brief(error):.200}), so that loss is the run's own"]
+            lost, gained = scores["loss"] - trained, state.evaluations[0] - trained
+            if job.exporter.saved_dtype != torch.float32 and gained > 0 and lost > _NOTICEABLE * gained:
+                job.exporter.write_again(staging, by_chance=True)
+                if (other := _scores_of(exported, evaluator))["loss"] < trained + lost / 2:
+                    scores, notes = other, ["the changes are small for 16 bits, so they were rounded stochastically"]
+                else:
+                    job.exporter.write_again(staging, by_chance=False)
         if not math.isfinite(loss := scores.pop("loss")):
             raise DivergenceError(f"its held-out loss is {loss}; try --save_dtype fp32")
         state.evaluations[chosen] = loss
         state.held_out_metrics |= {chosen: scores} if scores else {}
-    return []
+    return notes
 
 
 def _exported_model(job: Job, evaluator: Evaluator, folder: Path) -> ExportedModel:
@@ -64,5 +75,10 @@ def _exported_model(job: Job, evaluator: Evaluator, folder: Path) -> ExportedMod
 def _scores_of(exported: ExportedModel, own: Evaluator) -> dict[str, float]:
     loader = dataclasses.replace(own.loader, rank=0, processes=1)
     loss_fn = own.loss_fn or vars(own.step)["_loss_fn"]
-    with exported.loaded():
-        return dataclasses.replace(own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn).scores()
+    evaluator = dataclasses.replace(own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn)
+
+    def scores() -> dict[str, float]:
+        with exported.loaded():
+            return evaluator.scores()
+
+    return own.step.run_aside(scores)

@@ -98,7 +98,8 @@ class Checkpoints:
         kept = "the trained weights are" if step == self.step else f"only the first {self.step} of {step} updates are"
         if self._is_at_home:
             return f"{kept} in {self.newest}; to go on, add --resume_from_checkpoint {self.newest}"
-        return f"{kept} in {self.newest}; to go on, copy that into {self._job.output.folder} and add --resume_from_checkpoint latest"
+        folder = self._job.output.folder
+        return f"{kept} in {self.newest}; to go on, copy that into {folder} and add --resume_from_checkpoint latest"
 
     def load(self, path: Path) -> None:
         """A LoRA checkpoint in format 1 holds the whole model, as any other checkpoint does."""

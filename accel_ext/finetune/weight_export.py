@@ -1,6 +1,7 @@
 """Write the base's weight files again, under the same names and keys, with the trained tensors in their places."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from .merging import TrainedModel
 from .tensor_files import Stored, spec_of
 from .vocabulary import token_layers
 from .weight_names import WeightNames, usual_keys
+
+_PIECE = 1 << 20
 
 
 class TooLarge(Exception):
@@ -30,6 +33,18 @@ def rounded(name: str, tensor: Tensor, dtype: torch.dtype, is_trained: bool = Tr
             raise TooLarge(name)
         if is_trained:
             raise DivergenceError(f"the run diverged: {name} is not finite; lower --learning_rate")
+    return result
+
+
+def dithered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round each value up or down by chance, so that changes too small for `dtype` survive on average."""
+    values, result = tensor.reshape(-1), tensor.to(dtype, copy=True).contiguous()
+    chance = torch.Generator().manual_seed(zlib.crc32(values[:64].float().numpy().tobytes()))  # alike for tied copies
+    for exact, near in zip(values.split(_PIECE), result.view(-1).split(_PIECE), strict=True):
+        error = exact.float() - near.float()
+        far = near.nextafter(torch.full_like(near, torch.inf).copysign(error.to(dtype)))
+        goes_far = torch.rand(error.shape, generator=chance) < error / (far.float() - near.float())
+        near.copy_(far.where(goes_far, near))
     return result
 
 
@@ -66,8 +81,13 @@ def places_of(
     return {key: place(key, stored) for key, stored in names.stored.items()}
 
 
-def write_weights(model: TrainedModel, folder: Path, dtype: torch.dtype | None, index: Path | None) -> bool:
-    """`index` is the base's, if it has shards. Returns whether the head has stopped being tied to the embeddings."""
+def write_weights(
+    model: TrainedModel, folder: Path, dtype: torch.dtype | None, index: Path | None, by_chance: bool
+) -> bool:
+    """Returns whether the head has stopped being tied to the embeddings.
+
+    `index` is the base's, if it has shards. `by_chance` has the trained tensors `dithered`.
+    """
     changed = model.changed()
     names = _with_own_head(model, set(changed)) or model.base
     groups = list(dict.fromkeys(names.group_of[name] for name in changed if name in names.group_of))
@@ -78,7 +98,8 @@ def write_weights(model: TrainedModel, folder: Path, dtype: torch.dtype | None, 
         for group in groups:
             for key, tensor in names.to_stored(group, model.tensor):
                 del untouched[key]
-                yield key, rounded(key, tensor, places[key].spec.dtype)
+                kind = places[key].spec.dtype
+                yield key, rounded(key, dithered(tensor, kind) if by_chance and tensor.dtype != kind else tensor, kind)
         for key, stored in untouched.items():
             yield key, rounded(key, stored.read(), places[key].spec.dtype, is_trained=False)
 

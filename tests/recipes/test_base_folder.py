@@ -79,6 +79,14 @@ def test_only_the_trained_tensors_differ_and_the_masters_are_kept(published, sho
     assert json.loads((again.folder / "config.json").read_text()) == config | {"torch_dtype": "float32"}
 
 
+def test_changes_too_small_for_the_bases_dtype_are_not_rounded_away(published, short):
+    done = short(model_name_or_path=published, learning_rate=3e-5)
+    before, trained, exported = (done.results[f"{name}eval_loss"] for name in ("initial_", "trained_", ""))
+    assert exported == loss_of(in_fp32(done.folder), published) and "rounded stochastically" in done.out
+    assert before - exported == pytest.approx(before - trained, rel=0.2)
+    assert {x.dtype for (_, name), x in tensors_in(done.folder).items() if "mtp" not in name} == {torch.bfloat16}
+
+
 def test_a_merged_dpo_run_changes_only_the_keys_that_it_must(published, dpo):
     done = dpo(model_name_or_path=published, lora_rank=2, merge_lora="true", add_tokens="<a>", max_train_steps=2)
     reference, tokenizer = in_fp32(published), AutoTokenizer.from_pretrained(done.folder)
