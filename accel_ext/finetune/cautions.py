@@ -45,6 +45,8 @@ def _trained_rows(head: Any) -> set[int]:
 
 def _unlearnable_tokens(options: Options, data: Splits, model: Any, tokenizer: Any, is_base: bool) -> Iterator[str]:
     head = model.get_output_embeddings()
+    if options.uses_lora:  # It trains such rows by itself.
+        return
     if any(weight.requires_grad and ROWS not in name for name, weight in head.named_parameters()):
         return
     special = sorted((tokenizer.added_tokens_decoder.keys() & data.label_ids()) - _trained_rows(head))
@@ -52,9 +54,7 @@ def _unlearnable_tokens(options: Options, data: Splits, model: Any, tokenizer: A
     suspects = set(special) - _own_stops(options, model) if is_base else _blank_rows(head, special)
     if suspects:
         tokens = tokenizer.convert_ids_to_tokens(sorted(suspects))
-        fix = f"pass --add_tokens {shlex.join(tokens[:16])} to train just those rows"
-        if not options.adapter:
-            fix += ", or --lora_modules_to_save lm_head" if options.lora_rank else ", or leave the head out of --freeze"
+        fix = f"pass --add_tokens {shlex.join(tokens[:16])} to train just those rows, or leave the head out of --freeze"
         yield (
             f"{len(suspects)} special token(s) in the labels ({', '.join(tokens[:4])}) seem never to have been trained "
             f"in this model, and their rows in its head are frozen, so it may not learn to write them; {fix}"
@@ -75,8 +75,8 @@ def _on_the_adapter(options: Options, config: Any, model: Any, is_base: bool) ->
     """What a user must know to load the exported adapter."""
     if is_base:
         yield (
-            "an adapter is loaded with its base model's generation config, which does not stop at the end of a turn; "
-            "give generate the GenerationConfig saved beside the adapter, or pass --merge_lora"
+            "peft takes the base's generation config, which does not stop at the end of a turn; "
+            "load the adapter as its README.md shows, or pass --merge_lora"
         )
     if kind := whole_class(config, model):
         yield (

@@ -74,7 +74,7 @@ def _exported_model(job: Job, evaluator: Evaluator, folder: Path) -> ExportedMod
 
 def _scores_of(exported: ExportedModel, own: Evaluator) -> dict[str, float]:
     loader = dataclasses.replace(own.loader, rank=0, processes=1)
-    loss_fn = own.loss_fn or vars(own.step)["_loss_fn"]
+    loss_fn = own.loss_fn or own.step.loss_fn
     evaluator = dataclasses.replace(own, model=exported.model, loader=loader, step=exported, loss_fn=loss_fn)
 
     def scores() -> dict[str, float]:

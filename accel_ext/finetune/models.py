@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import transformers
 
+from ..data.pretrained import read_pretrained
 from . import adapter_files, quantised
 from .errors import RecipeError
 from .loading import loading
 from .options import Options
 from .released import continues_released_run
+from .released_data import keeps_released_data
 from .vocabulary import Vocabulary, grow, token_layers, with_tokens
 
 _USUAL_BLOCK_SIZE = 1024
@@ -73,7 +75,7 @@ def read_tokenizer(options: Options, name: str) -> Any:
     if name == options.adapter:  # It has no model's config, and offline, transformers fails when it looks for one.
         arguments["config"] = transformers.PreTrainedConfig()
     with loading("tokenizer", name, "--tokenizer_name"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
+        tokenizer = read_pretrained(name, **arguments)
     # Given only a config, transformers builds a tokenizer that knows its special tokens and nothing else.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise RecipeError(f"{name}: holds no tokenizer; pass --tokenizer_name")
@@ -85,7 +87,7 @@ def load_tokenizer(options: Options) -> Any:
     if options.chat_template:
         with loading("chat template", options.chat_template, "--chat_template"):
             tokenizer.chat_template = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
-    return with_tokens(tokenizer, options.add_tokens) if options.add_tokens else tokenizer
+    return with_tokens(tokenizer, options.add_tokens, keeps_released_data(options)) if options.add_tokens else tokenizer
 
 
 def _starting_rows(options: Options, config: Any, tokenizer: Any) -> int:

@@ -384,6 +384,11 @@ class Step:
         return "\n".join(lines)
 
     @property
+    def loss_fn(self) -> LossFunction:
+        """The loss function that `make_step` was given."""
+        return self._loss_fn
+
+    @property
     def in_window(self) -> bool:
         """Whether gradients have been accumulated that no update has used yet."""
         return self._window.calls > 0

@@ -40,8 +40,11 @@ def chat_file(tmp_path):
 
 
 @pytest.fixture
-def flags(llama, tmp_path):
-    """The command line of a short run into the folder `name`."""
+def flags(llama, tmp_path, monkeypatch):
+    """The command line of a short run into the folder `name`.
+
+    Tests give one file as both sides to compare the two losses with one oracle, so here its rows are trained on.
+    """
 
     def flags(name, **options):
         usual = {
@@ -55,7 +58,10 @@ def flags(llama, tmp_path):
             "cache_dir": tmp_path / "cache",
             "output_dir": tmp_path / name,
         }
-        return as_flags(usual | options)
+        options = usual | options
+        if options["train_file"] == options.get("validation_file"):
+            monkeypatch.setattr("accel_ext.data.copies.Copies.removed_from", lambda self, documents, tally: documents)
+        return as_flags(options)
 
     return flags
 

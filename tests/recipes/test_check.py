@@ -10,6 +10,7 @@ from tests.support import assert_same
 def test_a_fault_changes_neither_the_weights_nor_the_reported_losses(script, chat_file, request, monkeypatch):
     run, data = request.getfixturevalue(script), {"train_file": chat_file} if script == "recipe" else {}
     data |= {"max_train_steps": 2, "block_size": 128}
+    data |= {"per_device_train_batch_size": 2} if script == "recipe" else {}  # The fault spares a row of 384 tokens.
     sound = run("sound", **data)
     faults.attention_that_leaks(monkeypatch)
     with pytest.warns(match="goes on without unpadding"):

@@ -33,8 +33,9 @@ def test_the_guide(tmp_path, monkeypatch, capsys):
     tokenizer.save_pretrained(base)
 
     chat, pair = map(json.loads, blocks("json"))
-    write_jsonl(Path("chat.jsonl"), [chat] * 120)
-    write_jsonl(Path("pairs.jsonl"), [pair] * 9)
+    # The last row of each is held out, since the others are copies.
+    write_jsonl(Path("chat.jsonl"), [*[chat] * 114, chat | {"system": "Be brief."}])
+    write_jsonl(Path("pairs.jsonl"), [*[pair] * 8, pair | {"system": "Be brief."}])
     Path("chatml.jinja").write_text(*blocks("jinja"))
     *launches, (_, _, code) = (shlex.split(command.replace("\\\n", " ")) for command in blocks("sh"))
     for launcher, verb, script, *flags in launches:

@@ -105,7 +105,7 @@ def test_the_token_cache_knows_the_tokens_and_a_mistyped_one_is_told(thinking):
     for tokens in (None, TOKENS, ["<think>", "<\\think>"]):
         done = thinking(add_tokens=tokens, max_train_steps=1, overwrite_output_dir="true")
         trained = len(make_with(tokens).encode(f"{REPLY}<|end|>"))
-        assert f"{20 * trained} of them the assistant's" in done.out and "(cached)" not in done.out
+        assert f"{19 * trained} of them the assistant's" in done.out and "(cached)" not in done.out
     assert "1 of --add_tokens ('<\\think>') are in none of the labels" in done.out
 
 

@@ -109,6 +109,7 @@ def released_recipe(recipe, monkeypatch):
     def released_recipe(*name, **options):
         with monkeypatch.context() as patch:
             patch.setattr(parts.RunState, "state_dict", state_dict)
+            patch.setattr("accel_ext.finetune.inputs.keeps_released_data", lambda options: True)
             return recipe(*name, checkpointing_steps=2, **options)
 
     return released_recipe

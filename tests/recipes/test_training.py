@@ -228,7 +228,7 @@ def test_a_stream_of_a_small_corpus_trains_like_its_cache(recipe):
 def test_a_dry_run_needs_no_weights_and_writes_no_run(recipe, tmp_path):
     start = save_model(tmp_path / "start")
     (start / "model.safetensors").unlink()
-    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Who?", "completion": "The clerk."}] * 2 + [{}])
+    data = write_jsonl(tmp_path / "a.jsonl", [*({"prompt": who, "completion": "The clerk."} for who in "ab"), {}])
     run = recipe(model_name_or_path=start, train_file=data, dry_run=True, gpu_memory="24GiB", lora_rank=2)
     assert "<|start|>assistant [[The clerk.<|end|>]]" in " ".join(run.out.split())
     assert "skipped 1 row" in run.out and "activations" in run.out and "24.0" in run.out
