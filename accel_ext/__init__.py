@@ -1,11 +1,10 @@
 """Safe mixed precision and a compiled, graph-captured training step for Hugging Face Accelerate."""
 
-from . import _moved  # noqa: F401
 from .accelerator import Accelerator
-from .causal_lm import families as _families  # noqa: F401  (it tells the step about transformers' models)
 from .check.result import CheckResult
 from .errors import CaptureError, CheckpointError, DivergenceError, PrecisionError
 from .precision.policy import PrecisionPolicy
+from .step.context import Promises, promising
 from .step.step import Step
 from .step.types import StepOutput, StepStats, WeightedLoss
 
@@ -19,8 +18,10 @@ __all__ = [
     "DivergenceError",
     "PrecisionError",
     "PrecisionPolicy",
+    "Promises",
     "Step",
     "StepOutput",
     "StepStats",
     "WeightedLoss",
+    "promising",
 ]

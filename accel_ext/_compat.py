@@ -404,12 +404,6 @@ def is_dynamo_signal(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
 
 
-def fix_sizes(*tensors: Tensor) -> None:
-    """In compiled code: specialise the graph to these tensors' sizes, whatever sizes it has met before."""
-    for tensor in tensors:
-        torch._dynamo.mark_static(tensor)
-
-
 def mark_rows_dynamic(*tensors: Tensor) -> None:
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -606,11 +600,6 @@ def file_if_present(source: str, name: str) -> str | None:
 def is_recomputed(module: nn.Module) -> bool:
     """Whether activation checkpointing, transformers' or FSDP2's, runs this module again in backward."""
     return bool(getattr(module, "gradient_checkpointing", False)) or "_checkpoint_wrapped_module" in module._modules
-
-
-def takes_block_masks(model: Any) -> bool:
-    """Whether a transformers model hands its mask to the attention function without looking into it."""
-    return model._supports_flex_attn
 
 
 def checkpointing_switch(model: Any) -> Callable[..., None]:

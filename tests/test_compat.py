@@ -146,7 +146,6 @@ def test_accelerate_internals():
 def test_transformers_internals():
     model = tiny_lm()
     assert vars(model.config)[_compat.ATTENTION_NAME] == "sdpa"
-    assert _compat.takes_block_masks(model)
     vars(model)[_compat.LOSS_FUNCTION] = print
     assert model.loss_function is print
     _compat.checkpointing_switch(model)({"use_reentrant": False})

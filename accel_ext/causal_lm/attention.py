@@ -2,8 +2,7 @@
 
 transformers inspects the batch to decide whether it can drop the mask. Under capture it cannot look, so it builds a
 dense mask, which costs the flash kernel. Here the batch's keys decide instead. Attention is still the model's own
-function, unless the row goes to `joined_attention`, or a step can give packed documents or a sliding window to
-`block_attention`.
+function, unless a padding-free row or a sliding window goes to `joined_attention`.
 """
 
 import contextlib
@@ -15,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -24,7 +22,7 @@ from .. import _compat
 from .._swap import swapped
 from ..fast_paths import FastPath, allows
 from ..step.context import current_step
-from . import block_attention, joined_attention
+from . import joined_attention
 from .chunked import planned_device
 from .joined_attention import Segments
 
@@ -36,11 +34,11 @@ _sdpa = AttentionInterface()["sdpa"]
 
 
 class _Batch(NamedTuple):
-    model: Any
     is_padded: bool
     documents: Tensor | None  # [batch, tokens]: which packed document each token belongs to
     segments: Segments | None  # of a row that `unpad` joined
     keeps_our_kernels: bool
+    takes_segments: bool  # the probe has seen the kernel for segments give this model's result
 
 
 _batch: ContextVar[_Batch] = ContextVar("batch")
@@ -57,7 +55,7 @@ def _boolean_mask(**arguments: Any) -> Tensor:
     return mask
 
 
-def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | Segments | None:
+def _mask_for_sdpa(**arguments: Any) -> Tensor | Segments | None:
     if (batch := _batch.get(None)) is None:  # the user's loss has gone on to call the model itself
         return sdpa_mask(**arguments)
     if batch.segments is not None and batch.keeps_our_kernels:
@@ -67,13 +65,11 @@ def _mask_for_sdpa(**arguments: Any) -> Tensor | BlockMask | Segments | None:
     rows, tokens, window = arguments["batch_size"], arguments["kv_length"], arguments.get("local_size")
     if batch.documents is None and (window is None or tokens <= window):
         return None
-    device = arguments["attention_mask"].device
-    if not allows(FastPath.MASKS) or not block_attention.suits(batch.model, rows, tokens, device):
+    if batch.documents is not None or not (batch.keeps_our_kernels and batch.takes_segments):
         return _boolean_mask(**arguments)
-    documents = (
-        torch.zeros(rows, tokens, dtype=torch.long, device=device) if batch.documents is None else batch.documents
-    )
-    return block_attention.block_mask(block_attention.first_keys(documents, window))
+    device = arguments["attention_mask"].device
+    offsets = torch.arange(rows + 1, dtype=torch.int32, device=device) * tokens
+    return Segments(offsets, torch.empty(tokens, dtype=torch.bool, device=device), None, window)
 
 
 def _mask_for_eager(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor:
@@ -117,11 +113,6 @@ def _sdpa_attention(
             raise TypeError("attention over joined rows takes no bias, cap or values of another width")
         dropout = kwargs.get("dropout") or 0.0
         return joined_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"), dropout), None
-    if isinstance(attention_mask, BlockMask):
-        if is_plain and not kwargs.get("dropout"):
-            output = block_attention.attend(query, key, value, attention_mask, kwargs.get("scaling"))
-            return output.transpose(1, 2).contiguous(), None
-        attention_mask = block_attention.dense_mask(attention_mask)
     if attention_mask is None and not args and key.shape[1] != query.shape[1] and not _has_grouped_kernel(value):
         key, value = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in (key, value))
         if kwargs.get("is_causal") is None:
@@ -178,7 +169,7 @@ def has_dropout(config: Any) -> bool:
 
 @contextlib.contextmanager
 def static_masks(
-    model: Any, inputs: dict[str, Any], layout: Mapping[str, Any] | None = None
+    model: Any, inputs: dict[str, Any], layout: Mapping[str, Any] | None = None, takes_segments: bool = False
 ) -> Iterator[dict[str, Any]]:
     """Yields the inputs with which to call the model. `layout` is the whole batch, with what `unpad` added to it."""
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
@@ -196,7 +187,7 @@ def static_masks(
     if scope is None and name == _NAMES["sdpa"] and torch.is_grad_enabled():
         name = _MASKS_ONLY if any(map(_compat.is_recomputed, model.modules())) else name
     our_kernels = name != _MASKS_ONLY and allows(FastPath.MASKS)
-    token = _batch.set(_Batch(model, mask is not None, documents, segments, our_kernels))
+    token = _batch.set(_Batch(mask is not None, documents, segments, our_kernels, takes_segments))
     try:
         with contextlib.ExitStack() as until_return:
             (scope or until_return).enter_context(swapped([(model.config, _compat.ATTENTION_NAME, name)]))

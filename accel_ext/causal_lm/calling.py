@@ -165,9 +165,10 @@ class Model(NamedTuple):
         is_safe = separates or IS_UNPACKED in batch or not inputs.keys().isdisjoint(OFFSETS)
         if "position_ids" in inputs and self.inner is not None and is_usual and not is_safe:
             _refuse_leaky_packing(inputs, self.inner)
-        with (
-            attention.static_masks(self.inner, inputs, batch) if static else contextlib.nullcontext(inputs) as arguments
-        ):
+        # The kernel for segments draws other dropout masks, and a hook would see the segments in place of a mask.
+        takes_segments = able.joins and not (able.has_users_code or attention.has_dropout(self._config))
+        masks = attention.static_masks(self.inner, inputs, batch, takes_segments) if static else None
+        with masks or contextlib.nullcontext(inputs) as arguments:
             yield arguments | self._always_with_a_head
 
     def with_head_replaced(self, batch: Mapping[str, Any], loss: Callable[[Tensor, Head], Tensor]) -> Tensor:

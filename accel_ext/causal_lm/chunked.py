@@ -294,23 +294,3 @@ def logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
         return -torch.cat(_recomputed(functools.partial(F.cross_entropy, reduction="none"), hidden, head, labels))
     job = _job(current_step.get() or StepContext(), hidden, head, in_forward=False)
     return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, labels, job)
-
-
-def linear_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    count: Tensor,
-    rule: LogitRule,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """`mean_loss`, for a linear head."""
-    return mean_loss(hidden, Head(weight, bias, torch.clone, len(weight), rule, dtype, False), labels, count)
-
-
-def module_loss(
-    hidden: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, labels: Tensor, count: Tensor, rule: LogitRule
-) -> tuple[Tensor, Tensor]:
-    """`mean_loss`, for any other."""
-    return mean_loss(hidden, Head(None, None, head, vocabulary, rule, hidden.dtype, False), labels, count)

@@ -49,10 +49,10 @@ def pays_for_the_longest(device: torch.device, in_half: bool) -> bool:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, dropout: float
 ) -> Tensor:
-    """Takes `[1, heads, tokens, width]` as transformers has them, and returns `[1, tokens, heads, width]`."""
-    device = query.device
+    """Attend within each segment, from `[rows, heads, tokens, width]` to `[rows, tokens, heads, width]`."""
+    device, rows = query.device, query.shape[0]
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
-    query, key, value = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
+    query, key, value = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (query, key, value))
     offsets, longest, window = segments.offsets, segments.longest.shape[0], segments.window
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if device.type == "cpu" or pays_for_the_longest(device, dtype != torch.float32):
@@ -62,7 +62,8 @@ def attend(
         output = attention_operator(query, key, value, offsets, seed, dropout, scale, window, longest)[0]
     else:
         output = _compat.flash_attention(query, key, value, offsets, longest, scale, window, dropout)
-    return output[None] if segments.blind is None else output.masked_fill(segments.blind[..., None, None], 0)
+    output = output.unflatten(0, (rows, -1))
+    return output if segments.blind is None else output.masked_fill(segments.blind[..., None, None], 0)
 
 
 def disagreement(heads: int, key_heads: int, width: int, dtype: torch.dtype, device: torch.device) -> str | None:

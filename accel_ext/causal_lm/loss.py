@@ -31,7 +31,7 @@ def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
     Promises(
         reads_no_python_state=True,
         compiles_itself=True,
-        is_the_chunked_loss=True,
+        returns_causal_lm_loss=True,
         never_differentiates=True,
         is_finite_without_weight=True,
         prepare_batch=unpad_for_the_loss,

@@ -9,7 +9,6 @@ import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
 from .. import _compat
-from ..step.window import active_loader_has_ended  # noqa: F401  (it was released here)
 from .random_state import get_random_state, set_random_state
 
 

@@ -87,7 +87,7 @@ class ChatEncoder:
             drafts, cut_short = self._drafts(chat, disguise, limit)
         except Refusal as refusal:
             raise DataError(f"{chat.place}: {self._template_name} {refusal}") from refusal
-        return [self._labelled(draft, chat, disguise, limit, cut=True) for draft in drafts], cut_short
+        return [self._labelled(draft, chat, disguise, limit) for draft in drafts], cut_short
 
     def _drafts(self, chat: Conversation, disguise: Disguise, limit: int) -> tuple[list[Draft], bool]:
         spelled = [self._template.spell(message) for message in chat.messages]
@@ -130,13 +130,13 @@ class ChatEncoder:
             stop, text = ends[0], completion + ends[0]
         draft = Draft("")
         draft.add(prompt, text, stop)
-        ids, trained = self._labelled(draft, chat, disguise, limit, cut=not chat.released)
+        ids, trained = self._labelled(draft, chat, disguise, limit)
         prefix = [] if ids[: len(self._prefix)].tolist() == self._prefix else self._prefix
         return np.r_[prefix, ids].astype(np.int32), np.r_[[False] * len(prefix), trained].astype(bool)
 
-    def _labelled(self, draft: Draft, chat: Conversation, disguise: Disguise, limit: int, cut: bool) -> Example:
-        example, last_tokens, spanned = self._labeller.label(draft, disguise, cut, limit)
-        if spanned and cut:
+    def _labelled(self, draft: Draft, chat: Conversation, disguise: Disguise, limit: int) -> Example:
+        example, last_tokens, spanned = self._labeller.label(draft, disguise, limit)
+        if spanned:
             chat.notes.add("cut_border")
         if not self._stop_ids.issuperset(last_tokens):
             raise DataError(

@@ -22,7 +22,6 @@ LAYOUTS: tuple[Layout, ...] = (
     ("instruction", "chosen"),
     ("chosen",),
 )
-_RELEASED_LAYOUTS = tuple(LAYOUTS[index] for index in (0, 1, 4, 5, 2, 6, 3, 7, 8, 9))
 PAIR: Layout = ("chosen", "rejected")
 ROW_MARKS = ("label", "weight", "train", "kto_tag")  # Columns that can say not to train on a row.
 _OPTIONAL = ("system", "tools", "input", "history", "rejected", "labels", "split", "images", *ROW_MARKS)
@@ -41,14 +40,13 @@ class Columns:
     """The user's choice of columns. `names` maps a usual name to the data's own, or to "" to ignore that column.
 
     With `pairs`, every record must be a preference pair. With `training`, rows whose `split` is a held-out one are
-    left out. With `released`, records are read as they were in version 0.2.0.
+    left out.
     """
 
     text_column: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     pairs: bool = False
     training: bool = False
-    released: bool = False
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.names if name not in NAMES]:
@@ -68,7 +66,7 @@ class Cells:
         self._spellings: dict[str, list[str]] = {}
         for name in row:
             self._spellings.setdefault(fold(name), []).append(name)
-        for usual, others in () if columns.released else _OTHER_NAMES.items():
+        for usual, others in _OTHER_NAMES.items():
             for other in filter(self._spellings.__contains__, others):
                 if all(is_blank(row[name]) for name in self._spellings.get(usual, ())):
                     self._spellings[usual] = self._spellings[other]
@@ -80,7 +78,7 @@ class Cells:
         if self.columns.text_column:
             return [("text",)] if self.column("text") is not None else []
         present = {name for name in (*self._spellings, *self.columns.names) if self._wanted(name)}
-        found = list(filter(present.issuperset, _RELEASED_LAYOUTS if self.columns.released else LAYOUTS))
+        found = list(filter(present.issuperset, LAYOUTS))
         named = {name for name, own in self.columns.names.items() if fold(own) in self._spellings}
         return sorted(found, key=lambda layout: -len(named.intersection(layout))) if named else found
 

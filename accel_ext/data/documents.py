@@ -29,8 +29,7 @@ class Conversation:
     """Messages, and the `variables` that the chat template takes beside them, such as `tools`.
 
     It is a `pair` if the data gave its last two messages as plain strings, which need no template. If it is also
-    `raw`, they are two parts of one text, and no template is applied. With `released`, it is for a run that version
-    0.2.0 or an earlier one began.
+    `raw`, they are two parts of one text, and no template is applied.
     """
 
     place: str
@@ -39,7 +38,6 @@ class Conversation:
     pair: bool = False
     notes: Notes = field(default_factory=Notes)
     raw: bool = False
-    released: bool = False
 
 
 @dataclass

@@ -62,10 +62,10 @@ class Labeller:
                 return text[:size], ids, offsets
             size *= 2
 
-    def label(self, draft: Draft, disguise: Disguise, cut: bool, limit: int) -> tuple[Example, list[int], bool]:
+    def label(self, draft: Draft, disguise: Disguise, limit: int) -> tuple[Example, list[int], bool]:
         """Return the example, each whole reply's last token, and whether a token spanned the start of a reply.
 
-        With `cut`, such a token is avoided by tokenising the prompt and the reply apart, as they are in serving.
+        Such a token is avoided by tokenising the prompt and the reply apart, as they are in serving.
         The example may end anywhere after `limit` tokens.
         """
         text, ids, offsets = self._start_of(draft.text, disguise, limit)
@@ -75,7 +75,7 @@ class Labeller:
         draft = Draft(text, whole + rest)
         starts = self._inside_tokens([span.start for span in draft.spans], ids, offsets)
         stops = self._inside_tokens([at for span in draft.spans for at in (span.stop, span.end)], ids, offsets)
-        cuts = sorted({*(starts if cut else ()), *stops})
+        cuts = sorted({*starts, *stops})
         for place in cuts:
             ids, offsets = self._cut(draft.text, disguise, ids, offsets, place, cuts)
         trained = np.zeros(len(ids), dtype=bool)

@@ -66,9 +66,7 @@ def _conversation(cells: Cells, layout: Layout) -> Conversation:
         pair = layout[0] == "prompt" and parts.are_strings(cells, layout)
     parts.note_oddities(messages, notes)
     messages = parts.with_system(cells, reader, messages)
-    return Conversation(
-        cells.place, messages, parts.take_variables(cells, layout), pair, notes, released=cells.columns.released
-    )
+    return Conversation(cells.place, messages, parts.take_variables(cells, layout), pair, notes)
 
 
 def _preferred(cells: Cells, reader: TurnReader, prompt: list[Message]) -> list[Message]:

@@ -102,9 +102,6 @@ class PairSplits(Splits):
         """Make the rows. Pairs are never packed."""
         super().lay_out(pack=False)
 
-    def released_digest(self) -> None:
-        """Version 0.1.0 read no pairs."""
-
     def _rows(self, corpus: Corpus) -> PairRows:
         return PairRows(corpus, self.block_size)
 

@@ -133,8 +133,7 @@ def note_oddities(messages: list[Message], notes: Notes) -> None:
 
 
 def note_unused(cells: Cells, tally: Tally) -> None:
-    if not cells.columns.released:
-        refuse_unread(cells)
+    refuse_unread(cells)
     cells.take("schemaversion")
     # A list of numbers may be a mask that says what to train on.
     if unused := [name for name, cell in cells.unused().items() if holds_text(cell) or (type(cell) is list and cell)]:

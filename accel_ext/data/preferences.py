@@ -53,9 +53,7 @@ def to_pair(cells: Cells, tally: Tally) -> Preference | None:
     variables = parts.take_variables(cells, (name,))
     sides = [parts.with_system(cells, reader, [*parts.only_read(prompt), *side]) for side in sides]
     parts.note_unused(cells, tally)
-    return Preference(
-        place, *(Conversation(place, side, variables, strings, notes, raw, cells.columns.released) for side in sides)
-    )
+    return Preference(place, *(Conversation(place, side, variables, strings, notes, raw) for side in sides))
 
 
 def _is_printed(cell: Any) -> bool:

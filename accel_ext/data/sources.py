@@ -73,8 +73,7 @@ class Files(Source):
     """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row.
 
     `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`. With `pairs`,
-    each record is read as a preference pair, with both of its sides. With `released`, the files are read as version
-    0.2.0 read them, to resume a run that it began.
+    each record is read as a preference pair, with both of its sides.
     """
 
     def __init__(
@@ -86,14 +85,11 @@ class Files(Source):
         keep_linebreaks: bool = True,
         columns: Mapping[str, str] | None = None,
         pairs: bool = False,
-        released: bool = False,
     ) -> None:
         super().__init__(", ".join(names))
         self.paths, self._held_out, self.passed_over = find_files(names)
-        if released:
-            self.paths = list({path.resolve(): path for path in self.paths}.values())
         self.encoding, self.keep_linebreaks = encoding, keep_linebreaks
-        self.columns = Columns(text_column, dict(columns or {}), pairs, released=released)
+        self.columns = Columns(text_column, dict(columns or {}), pairs)
 
     def _of(self, paths: list[Path], passed_over: Sequence[Path] = ()) -> Self:
         files = copy.copy(self)
@@ -203,7 +199,6 @@ def open_dataset(
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
     pairs: bool = False,
-    released: bool = False,
 ) -> tuple[Split, Split | None]:
     """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
     import datasets
@@ -216,7 +211,7 @@ def open_dataset(
             f"{name}: cannot load this data set ({brief(error.__cause__ or error)}); "
             "check --dataset_name and --dataset_config_name, or pass files with --train_file"
         ) from error
-    reading = Columns(text_column, dict(columns or {}), pairs, released=released)
+    reading = Columns(text_column, dict(columns or {}), pairs)
     found = {
         split: Split(f"{name} ({split})", rows, reading, None if files is None else files.get(split, ()))
         for split, rows in splits.items()

@@ -14,7 +14,6 @@ from .corpus import Corpus
 from .errors import DataError
 from .held_out import Parting
 from .packing import Row, Rows
-from .released import first_share, released_digest
 from .sources import Source
 from .streaming import windows
 from .tally import Tally
@@ -28,8 +27,8 @@ class Splits:
     """Tokenised data. With no `validation` source, `held_out_percent` of `train` is held out.
 
     No copy of a held-out document is trained on. When streaming, the files are mixed, and only the first window of
-    each side is tokenised here. With `released`, the data is parted and ordered as in version 0.2.0, to resume a run
-    that it began.
+    each side is tokenised here. `as_version_0_2` holds out the start of the data and mixes nothing, as that version
+    did, so that a run which it began can be resumed.
     """
 
     def __init__(
@@ -44,10 +43,10 @@ class Splits:
         streaming: bool = False,
         cache_dir: Path | None = None,
         not_before: float = 0.0,
-        released: bool = False,
+        as_version_0_2: bool = False,
     ) -> None:
-        self._encoder, self.streaming, self.released = encoder, streaming, released
-        parting = None if released else Parting(train, validation, encoder, held_out_percent, streaming)
+        self._encoder, self.streaming, self.as_version_0_2 = encoder, streaming, as_version_0_2
+        parting = None if as_version_0_2 else Parting(train, validation, encoder, held_out_percent, streaming)
         self._sources = [parting.train, parting.held_out] if parting else [*filter(None, (train, validation))]
         self._streamed_labels: set[int] = set()
         self.block_size, self.pad_id = encoder.block_size, encoder.eos
@@ -63,7 +62,7 @@ class Splits:
         self.read = [(source.name, read(source)) for source in self._sources]
         train_corpus, held_out_corpus = self.read[0][1].corpus, self.read[-1][1].corpus
         if len(self.read) == 1:
-            held_out_corpus, train_corpus = train_corpus.split(first_share(train_corpus, held_out_percent))
+            held_out_corpus, train_corpus = train_corpus.split(_first_share(train_corpus, held_out_percent))
         if validation is None and not self.chat and (total := len(train_corpus) + len(held_out_corpus)) < _LEAST_TOKENS:
             raise DataError(
                 f"{train.name}: needs at least {_LEAST_TOKENS} tokens to train and to hold some out, but has {total}; "
@@ -96,13 +95,6 @@ class Splits:
         """
         return self._corpora[0].label_ids() | self._streamed_labels
 
-    def released_digest(self) -> str | None:
-        """The `digest` that version 0.1.0 gave this data, or None if it could not read it. This tokenises it again."""
-        if not self.released:
-            return None
-        digests = [released_digest(source, self._encoder, self.streaming) for source in self._sources]
-        return "+".join(digest[:16] for digest in digests if digest) if all(digests) else None
-
     def lay_out(self, pack: bool) -> None:
         """Make the rows, with chat examples packed or one to a row. This tokenises nothing."""
         self.packed = pack and self.chat
@@ -134,6 +126,14 @@ class Splits:
                 self.tally = tally
             self._streamed_labels = self._streamed_labels | labels  # A new set, since another thread may read it.
             yield rows
+
+
+def _first_share(corpus: Corpus, percent: float) -> int:
+    """Return how many examples, or tokens of plain text, version 0.2.0 held out from the start of the data."""
+    starts = np.flatnonzero(~corpus.continues)
+    total, least = (len(starts), 1) if corpus.chat else (len(corpus), 16)
+    size = max(min(max(round(total * percent / 100), least), total - least), 0)
+    return int(starts[size]) if corpus.chat else size
 
 
 def _first_window(source: Source, encoder: Encoder) -> Tokenized:

@@ -50,7 +50,6 @@ class Encoder:
     ) -> None:
         # Each call changes the tokenizer's settings, and a stream is tokenised on a thread of its own.
         self._tokenizer = copy.deepcopy(tokenizer)
-        self._post_processor = self._tokenizer.backend_tokenizer.post_processor if tokenizer.is_fast else None
         self.block_size, self.eos = block_size, end_of_text(tokenizer, eos_token)
         self._vocab_size, self.parse_special_tokens = vocab_size or len(tokenizer), parse_special_tokens
         self._special = any_of(special_tokens(tokenizer))
@@ -71,13 +70,6 @@ class Encoder:
             eos_token,
         )
         self._digest = hashlib.sha256(repr(settings).encode()).hexdigest()
-
-    def copy_tokenizer(self) -> Any:
-        """The tokenizer as it was given, whatever has been done to it since."""
-        tokenizer = copy.deepcopy(self._tokenizer)
-        if tokenizer.is_fast:
-            tokenizer.backend_tokenizer.post_processor = self._post_processor
-        return tokenizer
 
     def version(self, chat: bool) -> Any:
         """A JSON value that changes whenever the tokens may."""

@@ -15,8 +15,10 @@ _OTHER_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant", "ai":
     ("function", "function_response", "observation", "ipython"), "tool"
 )
 _SHAREGPT_NAMES = dict.fromkeys(("bot", "chatgpt", "bing", "bard"), "assistant")
-_RELEASED_MARKS = ("weight", "train", "training", "loss", "loss_mask", "masked")
-_MARKS = (*_RELEASED_MARKS, "loss_weight", "loss_scale", "step_loss_mask", "trainable")
+_MARKS = (
+    *("weight", "train", "training", "trainable", "masked"),
+    *("loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask"),
+)
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SAYS_SOMETHING = {"content", "value", "tool_calls", "function_call", "function_calls", *REASONING_KEYS}
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "tool_responses"}
@@ -26,8 +28,7 @@ class TurnReader:
     """Reads the messages of one record. `columns` may give the data's own keys for "role" and "content"."""
 
     def __init__(self, place: str, columns: Columns, notes: Notes) -> None:
-        self._place, self._notes, self._strict, names = place, notes, not columns.released, columns.names
-        self._marks = _MARKS if self._strict else _RELEASED_MARKS
+        self._place, self._notes, names = place, notes, columns.names
         self._keys = {fold(names[key]): key for key in ("role", "content") if names.get(key)}
 
     def messages(self, value: Any, column: str) -> list[Message]:
@@ -67,33 +68,33 @@ class TurnReader:
         for key, value in present.items():
             if key in REASONING_KEYS and role == "assistant":
                 self._add_reasoning(value, key, message)
-            elif key not in _READ_HERE and key not in self._marks:
-                if self._strict and names_media(key, value):
+            elif key not in _READ_HERE and key not in _MARKS:
+                if names_media(key, value):
                     raise self._not_text(key)
                 as_json_text(value, self._place, key)
                 message.extra[key] = value
         return self._with_results(message, present.get("tool_responses"))
 
     def _key(self, key: str) -> str:
-        known = fold(key) in _READ_HERE or fold(key) in self._marks or fold(key) in REASONING_KEYS
+        known = fold(key) in _READ_HERE or fold(key) in _MARKS or fold(key) in REASONING_KEYS
         return self._keys.get(fold(key), fold(key) if known else key)
 
     def _is_trained(self, item: dict[str, Any], role: str) -> bool:
         """Whether a message, or a part of one, is a label. A mark that cannot be honoured is an error."""
         is_reply = trained = role == "assistant"
-        for key, value in item.items() if is_reply or self._strict else ():
+        for key, value in item.items():
             weight = as_weight(value)
             # Some data uses "label" for a rating in words, so only a truth or a number counts.
             is_label = key == "label" and is_reply and weight is not None
-            if is_blank(value) or not (is_label or key in self._marks):
-                if self._strict and is_mark(key, value):
+            if is_blank(value) or not (is_label or key in _MARKS):
+                if is_mark(key, value):
                     raise DataError(
                         f"{self._place}: a message's {key!r} cannot be honoured; a reply is trained on whole or "
                         'not at all, so write "weight": 1 or 0 in its place'
                     )
                 continue
             weight = float(not weight) if key == "masked" and weight is not None else weight
-            if weight is None or (self._strict and not is_label and 0 < weight != 1):
+            if weight is None or (not is_label and 0 < weight != 1):
                 raise DataError(
                     f"{self._place}: a message's {key!r} is {value!r:.40}, but all labels weigh the same; "
                     "write 0, 1, false or true"

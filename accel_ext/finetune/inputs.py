@@ -9,8 +9,7 @@ from ..data import Encoder, Files, Loader, PythonDocs, Source, Splits, open_data
 from .errors import RecipeError
 from .models import choose_block_size, vocabulary_size
 from .options import Options
-from .released import continues_released_run
-from .released_data import keeps_released_data
+from .released import continues_released_run, has_split_of_0_2
 
 
 class DataKind(NamedTuple):
@@ -28,7 +27,6 @@ EXAMPLES = DataKind(Encoder, Splits, Loader)
 def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, Source | None]:
     """Return the training source, and the validation source if there is one."""
     columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
-    released = keeps_released_data(options)
 
     def files(names: tuple[str, ...]) -> Files:
         keep = not options.no_keep_linebreaks
@@ -39,7 +37,6 @@ def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, S
             keep_linebreaks=keep,
             columns=columns,
             pairs=kind.pairs,
-            released=released,
         )
 
     validation = files(options.validation_file) if options.validation_file else None
@@ -51,7 +48,6 @@ def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, S
             streaming=options.streaming,
             columns=columns,
             pairs=kind.pairs,
-            released=released,
         )
         return train, validation or its_validation
     return files(options.train_file) if options.train_file else PythonDocs(), validation
@@ -83,7 +79,7 @@ def load_data(
         streaming=options.streaming,
         cache_dir=Path(options.cache_dir).expanduser() if options.cache_dir else None,
         not_before=started if options.overwrite_cache else 0.0,
-        released=keeps_released_data(options),
+        as_version_0_2=has_split_of_0_2(options),
     )
 
 

@@ -25,7 +25,7 @@ from .fitting import Fitting
 from .options import Options
 from .output import choose_output
 from .released import saved_settings
-from .state import BASE, UNTRAINED, RunState, Settings, settings_of
+from .state import BASE, UNTRAINED, RunState, Settings
 from .stopping import trained_stops
 from .untrained_tokens import untrained_tokens
 from .vocabulary import ROWS
@@ -82,7 +82,7 @@ class Job:
 
     def settings(self) -> Settings:
         """What a resumed run must share with the run that saved its checkpoint."""
-        options, settings = self.options, settings_of(self.options, self.data)
+        options, settings = self.options, Settings(self.options, self.data)
         settings[UNTRAINED] = json.dumps(self._untrained)
         settings.update({BASE: json.dumps(self._base_checksum)} if self._base_checksum else {})
         if path := self.exporter.base.config_file:

@@ -9,7 +9,7 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import DistributedType
 
 from .. import Accelerator, PrecisionPolicy
-from .defaults import SWITCH, choose_precision  # noqa: F401  (it was released here)
+from .defaults import choose_precision
 from .errors import RecipeError
 from .options import Options
 

@@ -15,7 +15,6 @@ from .errors import RecipeError
 from .loading import loading
 from .options import Options
 from .released import continues_released_run
-from .released_data import keeps_released_data
 from .vocabulary import Vocabulary, grow, token_layers, with_tokens
 
 _USUAL_BLOCK_SIZE = 1024
@@ -87,7 +86,7 @@ def load_tokenizer(options: Options) -> Any:
     if options.chat_template:
         with loading("chat template", options.chat_template, "--chat_template"):
             tokenizer.chat_template = Path(options.chat_template).expanduser().read_text(encoding="utf-8-sig")
-    return with_tokens(tokenizer, options.add_tokens, keeps_released_data(options)) if options.add_tokens else tokenizer
+    return with_tokens(tokenizer, options.add_tokens) if options.add_tokens else tokenizer
 
 
 def _starting_rows(options: Options, config: Any, tokenizer: Any) -> int:

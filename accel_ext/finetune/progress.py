@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 
 from .. import Accelerator
 from ..data import Update
-from ..step.window import sent_to_the_host
 from .hardware import device_name, memory_used, peak_flops
 from .output import METRICS
 from .state import RunState
@@ -27,6 +26,15 @@ def to_json(values: dict[str, Any], indent: int | None = None) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
     return json.dumps(finite, indent=indent)
+
+
+def _sent_to_the_host(values: torch.Tensor) -> Callable[[], list[float]]:
+    """Start a copy, and return a function that waits for it. `tolist` would wait for later kernels too."""
+    if not values.is_cuda:
+        return values.tolist
+    copy = torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+    return lambda: copied.synchronize() or copy.tolist()
 
 
 class _Pending(NamedTuple):
@@ -82,7 +90,7 @@ class Progress:
             return self._sums(update, outputs).tolist()
 
         now, earlier = time.perf_counter(), self._pending
-        read = sent_to_the_host(self._sums(update, outputs)) if self._sums_at_once else numbers
+        read = _sent_to_the_host(self._sums(update, outputs)) if self._sums_at_once else numbers
         self._pending = _Pending(self._state.step, learning_rate, update.tokens / (now - self._clock), read)
         self._clock = now
         self._hand_over(earlier)

@@ -1,13 +1,16 @@
-"""A resumed run keeps the choice of what trains that it began with, since its checkpoint holds exactly that state."""
+"""Migrations for a run that an earlier version began. It keeps its choice of what trains, and of what is held out."""
 
 import contextlib
+import json
 from pathlib import Path
 
 from ..checkpoint import preflight
+from ..data import splits
 from ..errors import CheckpointError
 from .options import Options
 
 RULES = "the version of the rules for what trains"  # a setting that version 0.1.0 did not record
+DATA = "the tokenised data"
 NEWEST_RULES = 3  # Since these, LoRA adapts fused experts by default.
 
 
@@ -32,3 +35,9 @@ def rules_of(options: Options) -> int:
 def continues_released_run(options: Options) -> bool:
     """Such a run trains a vision tower that no text reaches, and decays a state-space layer's constants."""
     return rules_of(options) == 1
+
+
+def has_split_of_0_2(options: Options) -> bool:
+    """Whether the resumed run held out the start of its data. With today's split, it would evaluate on trained rows."""
+    saved = saved_settings(options)
+    return saved is not None and not json.loads(saved[DATA]).startswith(splits.RULES)

@@ -16,10 +16,10 @@ from .errors import RecipeError
 from .inputs import count_updates, documents_apart
 from .json_files import flattened
 from .options import Options
-from .released import RULES, continues_released_run, rules_of
+from .released import DATA, RULES, continues_released_run, rules_of
 
-_DATA, _PRECISION, _LABELS = "the tokenised data", "the mixed precision", "the version of the labels"
-_NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION, _LABELS)  # Checkpoints of version 0.1.0 lack these.
+_PRECISION = "the mixed precision"
+_NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION)  # Checkpoints of version 0.1.0 lack these.
 _MOMENTS = "--moments"  # It may change, but the run is then no longer the same, so the user is told.
 BASE, UNTRAINED = "the checksum of the base's weights", "the untrained tokens"
 _ONLY_TOLD = re.compile("(transformers|peft)_version$|name_or_path$|use_cache$|inference_mode$")
@@ -32,7 +32,7 @@ class Settings(dict[str, str]):
     def __init__(self, options: Options, data: Splits) -> None:
         fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
-        values |= {"--block_size": data.block_size, "--packing": data.packed, _DATA: data.digest, _LABELS: 2}
+        values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest}
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
         values |= {"--packing": True} if documents_apart(options, data) else {}
@@ -56,10 +56,10 @@ class Settings(dict[str, str]):
         return self._defaults | {name: self[name] for name in later} | saved | moved
 
     def has_new_labels(self, saved: dict[str, str]) -> bool:
-        """Whether the checkpoint is of this very data, to which its version gave other labels."""
-        if _LABELS in saved or saved.get(_DATA) == self[_DATA]:
-            return False
-        return saved.get(_DATA) == json.dumps(self._data.released_digest())
+        """Whether an earlier version may have labelled this same data differently. Its digest cannot tell."""
+        options, data = self._options, self._data
+        rules_have_changed = data.chat or options.parse_special_tokens or bool(options.add_tokens)
+        return data.as_version_0_2 and rules_have_changed and saved.get(DATA) != self[DATA]
 
     def updates(self) -> int:
         options = self._options
@@ -67,11 +67,6 @@ class Settings(dict[str, str]):
             return options.max_train_steps
         shares = (options.per_device_train_batch_size, options.gradient_accumulation_steps)
         return count_updates(options, Loader(self._data, *shares, processes=PartialState().num_processes))
-
-
-def settings_of(options: Options, data: Splits) -> Settings:
-    """What a resumed run must share with the run that saved the checkpoint. Call this once the Accelerator exists."""
-    return Settings(options, data)
 
 
 @dataclass
@@ -111,7 +106,7 @@ class RunState:
         settings, relabelled = self.settings, False
         if isinstance(settings, Settings):
             relabelled = settings.has_new_labels(saved)
-            saved = settings.assumed(saved) | ({_DATA: settings[_DATA]} if relabelled else {})
+            saved = settings.assumed(saved) | ({DATA: settings[DATA]} if relabelled else {})
         changes = [
             f"{name} was {saved.get(name, 'absent')}, is {settings.get(name, 'absent')}"
             for name in dict.fromkeys([*settings, *filter(_OF_A_FILE.fullmatch, saved)])
@@ -131,11 +126,10 @@ class RunState:
             # Losses on the old labels must not choose the best model, or end the run early.
             self.evaluations, self.best_weights = {0: self.evaluations[0]}, {}
             _tell(
-                "the labels have changed: an earlier version saved this checkpoint, and labelled the same data "
-                f"differently. Its {self.step} updates used the old labels, and the rest use the corrected ones, so "
-                "some rows of this epoch may be repeated or passed over. The loss before training is on the old "
-                "labels, and the best model is chosen from here on. To train on the corrected labels alone, "
-                "start a new run"
+                "the labels have changed: an earlier version saved this checkpoint, and either it labelled the data "
+                f"differently or this is other data. The first {self.step} updates used the old labels, so some rows "
+                "of this epoch may be repeated or passed over. The loss before training is on the old labels, and the "
+                "best model is chosen from here on. To train on today's labels alone, start a new run"
             )
         if (
             isinstance(settings, Settings)

@@ -43,8 +43,8 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
         count = f"{tally.documents:,} {data.noun}{'s' * (tally.documents != 1)}" if tally.documents else "passages"
         counts = f"{name}: {count}, {tally.tokens:,} tokens{trained}{origin}"
         lines.append(labelled("data", "\n".join([counts, *tally.remarks()])))
-    if data.released:
-        began = "an earlier version began this run, so it keeps that version's labels, held-out share and order"
+    if data.as_version_0_2:
+        began = "an earlier version began this run, so it keeps that version's held-out share and order"
         lines.append(labelled("note", f"{began}; only a new run is sure to train on no held-out row"))
     layout = data.layout + " and kept apart" * loader.documents_apart
     rows = f"{len(data.train):,} to train on{' so far' * data.streaming}, {data.held_out_count:,} held out"

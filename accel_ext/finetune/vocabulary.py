@@ -65,13 +65,10 @@ def _add_space_only_at_start(tokenizer: PreTrainedTokenizerBase) -> None:
     tokenizer.legacy = tokenizer.init_kwargs["legacy"] = False  # Some classes build those steps again from this.
 
 
-def with_tokens(
-    tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...], released: bool = False
-) -> PreTrainedTokenizerBase:
+def with_tokens(tokenizer: PreTrainedTokenizerBase, tokens: tuple[str, ...]) -> PreTrainedTokenizerBase:
     """The tokenizer with `--add_tokens`. Their spelling is one token in any text, and decoding keeps them.
 
-    Tokens that frame a turn or a document are special instead, so that no text can pass for them. With `released`,
-    the other text keeps the tokens that version 0.2.0 gave it.
+    Tokens that frame a turn or a document are special instead, so that no text can pass for them.
     """
     plain = set(tokens) - _framing(tokenizer, tokens) - set(tokenizer.special_tokens_map.values())
     tokenizer.extra_special_tokens = [token for token in tokenizer.extra_special_tokens if str(token) not in plain]
@@ -80,7 +77,7 @@ def with_tokens(
         strips = {side: getattr(known.get(token), side, False) for side in ("lstrip", "rstrip")}
         tokenizer.add_tokens(AddedToken(token, special=token not in plain, normalized=False, **strips))
     tokenizer = copy.deepcopy(tokenizer)  # Only a copy forgets that a token used to be special.
-    if plain and not released and tokenizer.is_fast and _adds_space_after(tokenizer, min(plain)):
+    if plain and tokenizer.is_fast and _adds_space_after(tokenizer, min(plain)):
         _add_space_only_at_start(tokenizer)
     for token in tokens:
         if (written := tokenizer.decode([tokenizer.convert_tokens_to_ids(token)])).strip() != token.strip():

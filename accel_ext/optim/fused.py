@@ -99,9 +99,6 @@ class FusedUpdate:
             self._remember_state()
         return self._hyperparameters.refresh()
 
-    def has_published(self, mask: int) -> bool:
-        return not (self._rule.moments and mask & ~self._published)
-
     def publish(self, updated: int) -> None:
         """Show in `optimizer.state` the parameters that have now had an update. The others have none, as in torch."""
         _compat.mark_optimizer_stepped(self._optimizer)

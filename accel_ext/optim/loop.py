@@ -197,8 +197,6 @@ class StockLoop:
 
     def settle(self) -> None:
         """Before a checkpoint: leave nothing about the last update pending."""
-        for optimizer in self.optimizers:
-            optimizer.settle()
         self.finish_iteration()
         self._count_skip()
 

@@ -1,7 +1,7 @@
 """The optimizer that `prepare` returns."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
@@ -15,20 +15,23 @@ from ..precision.policy import HALF_DTYPES
 from . import compact_hooks
 from .store import Store, why_not_compact
 
-if TYPE_CHECKING:
-    from .loop import StockLoop
+
+class Loop(Protocol):
+    """What makes the update of a stock loop."""
+
+    def step(self, optimizer: "PreparedOptimizer", closure: Callable[[], Any] | None) -> bool:
+        """Update the weights, or return `False` to leave that to Accelerate."""
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
     """Stock's wrapper, with true skip reporting, one scale update per iteration, and our formats of state."""
 
-    loop: "StockLoop | None" = None  # an unpickled copy has none, and behaves as stock's does
+    loop: Loop | None = None  # an unpickled copy has none, and behaves as stock's does
     is_compact = False
-    unread_update: Callable[[], None] | None = None  # reads whether a step's last update was skipped, and acts on it
     instead_of_next_step: Callable[[], None] | None = None  # set by a trainer whose gradients a `Step` holds
     needs_our_update = False  # torch's own `step` could not read its masters or its moments
 
-    def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: "StockLoop", store: Store):
+    def __init__(self, optimizer: Optimizer, device_placement: bool, scaler: Any, loop: Loop, store: Store):
         self.optimizer = optimizer
         self.loop = loop
         self.store = store
@@ -39,11 +42,6 @@ class PreparedOptimizer(AcceleratedOptimizer):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             if isinstance(rate, Tensor):
                 group["lr"] = rate
-
-    @property
-    def engine(self) -> Store:
-        """The name of `store` in earlier releases."""
-        return self.store
 
     def follow_layout(self) -> None:
         self.is_compact = any(map(compact.is_compact, parameters_of([self.optimizer])))
@@ -61,13 +59,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
         if self.needs_our_update and not awaits_its_model:
             self.store.refresh(weights_may_have_changed=True)
 
-    def settle(self) -> None:
-        """Wait for a step's last update, so that `step_was_skipped` is exact."""
-        if self.unread_update is not None:
-            self.unread_update()
-
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        self.settle()
         if (update := self.instead_of_next_step) is not None:
             self.instead_of_next_step = None
             update()
@@ -79,19 +71,13 @@ class PreparedOptimizer(AcceleratedOptimizer):
 
     @property
     def step_was_skipped(self) -> bool:
-        self.settle()
         self.set_skipped(bool(super().step_was_skipped))  # the only host read, and only if someone asks
         return super().step_was_skipped
 
     def set_skipped(self, skipped: Tensor | bool) -> None:
         _compat.set_step_was_skipped(self, skipped)
 
-    def state_dict(self) -> dict[str, Any]:
-        self.settle()
-        return super().state_dict()
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.settle()
         super().load_state_dict(state_dict)
         for state in self.optimizer.state.values() if not self.is_compact else ():
             if isinstance(state, dict) and "exp_avg" in state:
@@ -101,5 +87,4 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self.store.follow_hyperparameters(self.store.gradients.shown)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.settle()
         return {name: value for name, value in super().__getstate__().items() if name not in ("loop", "store")}

@@ -2,15 +2,12 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .flat import as_one_matrix, is_followed_by
-
-if TYPE_CHECKING:
-    from .gradients import FlatGradients
+from .gradients import FlatGradients
 
 
 @functools.cache
@@ -30,10 +27,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
         total.add_(left @ right)
 
 
-Place = tuple["FlatGradients", int]  # of one parameter's gradient
+Place = tuple[FlatGradients, int]  # of one parameter's gradient
 
 
-def _runs(places: Sequence[Place]) -> Iterator[tuple["FlatGradients", list[int]]]:
+def _runs(places: Sequence[Place]) -> Iterator[tuple[FlatGradients, list[int]]]:
     """Those that follow each other in memory."""
     owner, indices = places[0][0], [places[0][1]]
     for gradients, index in places[1:]:

@@ -23,12 +23,11 @@ from . import reach
 from .linear_pass import HandleOf, Rewritten
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
+from .transformers_patches import without_unused_cache
 from .types import StepStats
 
 _serial = itertools.count()
 Forward = Callable[..., Any]
-# Each takes a model, its `forward` and whether the step is captured, and returns the `forward` for a compiled step.
-FORWARD_ADAPTERS: list[Callable[[nn.Module, Forward, bool], Forward]] = []
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,11 +72,6 @@ class Compiler:
         self.is_on_the_side = False  # the user's code runs with other settings than in training, and gets other graphs
         self.has_partial_outputs = False  # some graph has an output that depends on only some of its weights
         self.joined_layers = self.tapped_layers = 0  # in the graphs, each of which serves many blocks
-
-    @property
-    def static_backend(self) -> str | None:
-        """The backend, if it compiles a model's blocks, and first for the shapes that it is given."""
-        return self.backend if self.region_counts and self.failure is None and not self._plugin.dynamic else None
 
     def _with_backend(self, graph: Any, inputs: Any) -> Any:
         return _compat.compile_graph(graph, inputs, self.backend, self._plugin.mode, self._options)
@@ -172,10 +166,7 @@ class Compiler:
                 if any(map(is_packed, region.parameters())) and any(p.requires_grad for p in region.parameters()):
                     swaps[region] = functools.partial(_with_input_gradient, swaps[region])
             # Traced from the loss, the model's loop would unroll into one graph of every block.
-            forward = model.forward
-            for adapter in FORWARD_ADAPTERS:
-                forward = adapter(model, forward, captured)
-            swaps.setdefault(model, forward)
+            swaps.setdefault(model, without_unused_cache(model, model.forward, captured))
         return [
             (
                 module,

@@ -1,14 +1,14 @@
 """What a running step offers to every loss, and what a loss may promise in return."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._swap import Swap
 from ..optim.gradients import Compile
+from .types import Batch
 
 F = TypeVar("F", bound=Callable[..., Any])
 AddProduct = Callable[[Tensor, Tensor], None]
@@ -18,8 +18,6 @@ class StepContext(NamedTuple):
     """The running step, as a loss sees it. The defaults are those of a loss that is called with no step."""
 
     compile: Compile = None
-    # The backend that compiles the model's blocks, if it starts from fixed shapes.
-    static_backend: str | None = None
     # From a loss's weight, about the gradient that its backward will start from.
     expected_gradient: Callable[[Tensor], Tensor] | None = None
     # `add(left, right)` adds a product to this weight's fp32 gradient buffer, if the loss may do that itself. The
@@ -30,22 +28,28 @@ class StepContext(NamedTuple):
 
 
 class Promises(NamedTuple):
-    """What a step may assume about a loss function. Each promise spares it some work, and none is needed."""
+    """What a step may assume about a loss function. Each promise saves the step some work, and none is needed.
 
-    # So it is captured by default on a GPU.
+    `causal_lm_loss` makes all of them. Attach them to a loss of your own with `promising`.
+
+    Attributes:
+        reads_no_python_state: It depends only on the model and the batch, so a GPU captures it by default.
+        compiles_itself: The step is not to trace it, and compiles only the model's blocks.
+        returns_causal_lm_loss: It returns the loss of one call of `causal_lm_loss` unchanged, so the head's gradient
+            can be made in the forward pass.
+        never_differentiates: It runs no backward pass itself, so a gradient can go straight to its buffer.
+        is_finite_without_weight: With a weight of 0 its gradients are 0, and not the NaN of a mean over nothing.
+        while_checked: Returns a context manager, inside which a check runs the loss. It can turn logging off.
+        prepare_batch: The default for that argument of `make_step`, such as `unpad`.
+    """
+
     reads_no_python_state: bool = False
-    # So the step does not trace it, and compiles only the model's blocks.
     compiles_itself: bool = False
-    # It changes nothing about what the chunked loss returns, so the gradient that reaches that is known beforehand.
-    is_the_chunked_loss: bool = False
-    # It never runs backward itself, so that a gradient can be sent to its buffer as soon as it is computed.
+    returns_causal_lm_loss: bool = False
     never_differentiates: bool = False
-    # With a weight of zero its gradients are zero, and not the NaN of a mean over nothing.
     is_finite_without_weight: bool = False
-    # Attributes to replace while a check runs it, so that it logs nothing.
-    silence: Callable[[], list[Swap]] = list
-    # The `prepare_batch` of `make_step`, unless the user gives one.
-    prepare_batch: Callable[[Any, Any], Any] = lambda model, batch: batch
+    while_checked: Callable[[], AbstractContextManager[object]] = nullcontext
+    prepare_batch: Callable[[nn.Module, Batch], Batch] = lambda model, batch: batch
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
@@ -61,6 +65,8 @@ def running(step: StepContext | None) -> Iterator[None]:
 
 
 def promising(promises: Promises) -> Callable[[F], F]:
+    """Return a decorator that attaches `promises` to a loss function."""
+
     def mark(loss_fn: F) -> F:
         vars(loss_fn)["_accel_ext_promises"] = loss_fn, promises
         return loss_fn

@@ -22,11 +22,9 @@ from .context import AddProduct, StepContext, promises_of, running
 from .direct import DirectGradients
 from .overlap import Overlap
 from .reach import leaves_of, left_without_gradients
+from .transformers_patches import without_host_reads
 from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
-
-# Each gives attributes to replace while a captured step's Python runs, so that a library reads nothing from the device.
-SWAPS_WHEN_CAPTURED: list[Callable[[Sequence[nn.Module]], list[Swap]]] = []
 
 
 def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
@@ -106,7 +104,7 @@ class MicroBatch:
     def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
         """After a change to the models. `others` are the trainable parameters that this step does not update."""
         self._swaps = _module_swaps(state.modules)
-        self._for_capture = [swap for swaps in SWAPS_WHEN_CAPTURED for swap in swaps(state.modules) if self._captured]
+        self._for_capture = without_host_reads(state.modules) if self._captured else []
         self._roots, self.models_differentiate = state.roots, state.models_differentiate
         self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
@@ -122,7 +120,7 @@ class MicroBatch:
         swaps: list[Swap] = [(self, name, value) for name, value in own.items()]
         swaps += [(self._accelerator, "log", lambda *_, **__: None)]
         swaps += [(self._accelerator, "gather_for_metrics", lambda values, *_, **__: values)]
-        with swapped([*swaps, (self._loop, "dropped", set()), *self._promises.silence()]):
+        with swapped([*swaps, (self._loop, "dropped", set())]), self._promises.while_checked():
             yield
 
     def with_settings(self, settings: Sequence[Swap]) -> contextlib.AbstractContextManager[None]:
@@ -167,8 +165,8 @@ class MicroBatch:
         compiler = self._compiler if real else None
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
         swaps += self._compiled_forwards(compiler) if compiler else []
-        backend, stack = compiler.static_backend if compiler else None, contextlib.ExitStack()
-        context = StepContext(compiler, backend, self._expected_gradient, self._product_adder, stack)
+        stack = contextlib.ExitStack()
+        context = StepContext(compiler, self._expected_gradient, self._product_adder, stack)
         with (
             running(context if real else None),
             swapped(swaps),
@@ -185,12 +183,12 @@ class MicroBatch:
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
-        if self._promises.is_the_chunked_loss:
+        if self._promises.returns_causal_lm_loss:
             return window.scale * window.share(weight.to(window.total))
         return window.scale / window.size  # the loss may return another weight
 
     def _product_adder(self, weight: Tensor, in_forward: bool) -> AddProduct | None:
-        may = self._promises.is_the_chunked_loss if in_forward else self.is_direct
+        may = self._promises.returns_causal_lm_loss if in_forward else self.is_direct
         if not may or weight.dtype != torch.float32 or _compat.has_gradient_hooks(weight):
             return None
         if (sink := self.direct.sink_of([weight])) is None or not use(FastPath.DIRECT_GRADIENTS):
@@ -227,7 +225,7 @@ class MicroBatch:
 
     def forward_only(self, batch: Batch) -> None:
         """Uncompiled, for an audit or a diagnosis."""
-        keeps_graph = not self._promises.is_the_chunked_loss  # another loss may differentiate inside itself
+        keeps_graph = not self._promises.returns_causal_lm_loss  # another loss may differentiate inside itself
         with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self.model, shallow_copy(batch))
 

@@ -24,7 +24,6 @@ from ..precision.manager import parameters_of
 from ..watch.change import Change
 from ..watch.user_code import is_users
 from . import arguments, explain
-from .aftermath import Aftermath
 from .compiler import Compiler
 from .context import promises_of
 from .fallback import Fallback
@@ -37,7 +36,7 @@ from .trial import Parts, Source
 from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
 from .watcher import Watcher
 from .widths import Widths
-from .window import Result, Window, active_loader_has_ended
+from .window import Window, active_loader_has_ended
 
 T = TypeVar("T")
 
@@ -110,12 +109,11 @@ class Step:
         parts = Parts(accelerator, self._micro_batch, window, self._watcher, self.run_aside, functions)
         modes = {FastPath.COMPILE: compiles, FastPath.CAPTURE: captures}
         expected = {path for path, mode in modes.items() if mode.on}
-        expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).is_the_chunked_loss else set()
+        expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).returns_causal_lm_loss else set()
         self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
         self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
         self._widths, self._dropped = Widths(parts, inspector.audit), frozenset[FastPath]()
         self._skips, self._has_surveyed = SkipCounter(), False
-        self._aftermath = Aftermath(self._optimizers, self.schedulers, self._skips, self._judge)
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
 
     def __call__(self, batch: Batch, *, last: bool = False) -> StepOutput:
@@ -219,7 +217,6 @@ class Step:
         except BaseException as error:
             self._after_error(error, discard=self._fallback.window_is_spoilt or window.calls != earlier)
             raise
-        self._aftermath.settle()  # the device has work now, and has finished the last update
         if not self._micro_batch.verified:
             self._micro_batch.verify()
         self._inspector.note_loss(loss := loss.clone())
@@ -310,14 +307,11 @@ class Step:
         return self._watcher.other_weights()
 
     def _update(self) -> tuple[Tensor, Tensor]:
-        window, aftermath, guard = self._window, self._aftermath, self._guard
+        window, guard = self._window, self._guard
         compiler = None if FastPath.COMPILE in self._dropped else self._compiler
         touched = window.touched
         try:
-            may_wait = aftermath.may_wait(window.device)
-            # After a check, what the other processes dropped must be known before the next micro-batch.
-            may_wait &= guard.last is None or guard.last.update != guard.schedule.updates
-            outcome = window.update(self._graphs, compiler, may_wait)
+            outcome = window.update(self._graphs, compiler)
         except BaseException as error:
             window.discard()
             self._after_error(error, discard=False)
@@ -327,14 +321,17 @@ class Step:
         rate = self._optimizers[0].param_groups[0].get("lr")
         self.learning_rate = float(rate) if isinstance(rate, Tensor) else rate  # a scheduler writes to a tensor
         window.reducer.after_update()
-        with window.showing(touched if self.schedulers else [0] * len(touched)):
-            aftermath.follow(outcome)
+        for optimizer in self._optimizers:
+            _compat.mark_optimizer_stepped(optimizer)
+            optimizer.set_skipped(not outcome.applied)
+        if outcome.applied and self.schedulers:
+            with window.showing(touched):
+                for scheduler in self.schedulers:
+                    scheduler.step()
+        self._skips.record(outcome.overflowed, outcome.scale, window.loss_scale, self._diagnose)
         if self._compiler is not None:
             self._compiler.check()
         return outcome.grad_norm, outcome.skipped
-
-    def _judge(self, result: Result) -> None:
-        self._skips.record(result.overflowed, result.scale, self._window.loss_scale, self._diagnose)
 
     def _diagnose(self) -> str:
         with selected(Selection(self._dropped)):
@@ -399,11 +396,9 @@ class Step:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the open window and the count of skips. `Accelerator.save_state` saves it for you."""
-        self._aftermath.settle()
         return {"window": self._window.state_dict(), "skips": self._skips.in_a_row}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned. `Accelerator.load_state` calls this for you."""
-        self._aftermath.settle()
         self._window.load_state_dict(state["window"])
         self._skips.in_a_row = state["skips"]

@@ -68,13 +68,13 @@ class SummedWindow(Window):
         self.keep_open()
         return verdict.status[0]
 
-    def update(self, runner: Runner, compiler: Compiler | None, may_wait: bool) -> Outcome:
+    def update(self, runner: Runner, compiler: Compiler | None) -> Outcome:
         if not self.is_settled:
-            return super().update(runner, compiler, may_wait)
+            return super().update(runner, compiler)
         self.is_settled, touched, alone = False, self.touched, Reducer(self.device)
         swaps = {"_updater": Updater(self.stores, alone), "reducer": alone, "keeps_gradients": True}
         with swapped((self, name, value) for name, value in swaps.items()):
-            outcome = super().update(Runner(StepStats()), compiler, may_wait)
+            outcome = super().update(Runner(StepStats()), compiler)
         for store, mask in zip(self.stores, touched, strict=True):
             store.gradients.show(mask)
         return outcome

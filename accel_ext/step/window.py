@@ -1,8 +1,7 @@
 """One accumulation window: how much each micro-batch counts, which parameters have a gradient, and its update."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -33,30 +32,14 @@ def active_loader_has_ended(gradient_state: GradientState) -> bool:
     return any(loader.end_of_dataloader for loader in islice(active, 1))
 
 
-class Result(NamedTuple):
-    """What the host reads about an update."""
-
-    applied: bool
-    overflowed: bool
-    scale: float
-
-
 class Outcome(NamedTuple):
-    """What became of a window. The tensors stay on the device. If it `is_unread`, `read` may wait for the device."""
+    """What became of a window. The tensors stay on the device, and the rest has been read from it."""
 
     grad_norm: Tensor
     skipped: Tensor
-    read: Callable[[], Result]
-    is_unread: bool
-
-
-def sent_to_the_host(status: Tensor) -> Callable[[], list[float]]:
-    """Reading the tensor itself would also wait for all that has been launched since."""
-    if not status.is_cuda:
-        return status.tolist
-    copy = torch.empty_like(status, device="cpu", pin_memory=True).copy_(status, non_blocking=True)
-    copied = torch.cuda.current_stream(status.device).record_event()
-    return lambda: copied.synchronize() or copy.tolist()
+    applied: bool
+    overflowed: bool
+    scale: float
 
 
 class Window:
@@ -169,11 +152,8 @@ class Window:
             if store.gradients.shown != touched:
                 store.gradients.show(touched)
 
-    def update(self, runner: Runner, compiler: Compiler | None, may_wait: bool) -> Outcome:
-        """Take the gradients through every stage of the updater, and close.
-
-        With `may_wait`, the result is left unread if the optimizers need nothing from it.
-        """
+    def update(self, runner: Runner, compiler: Compiler | None) -> Outcome:
+        """Take the gradients through every stage of the updater, and close."""
         updater, clear = self._updater, self.clears_gradients and not self.keeps_gradients
         total, has_gradient = updater.reduce(self.total, self.touched)
 
@@ -188,25 +168,13 @@ class Window:
 
         settings = *(store.builds for store in self.stores), self.loss_scale.settings(), clear
         status = runner.run_update(on_device, settings).clone()
-        is_unread = may_wait and all(map(self._needs_no_result, self.stores, self.touched))
-        numbers = functools.cache(sent_to_the_host(status) if is_unread else status.tolist)  # the step's one read
-
-        reducer = self.reducer
-
-        def read() -> Result:
-            _, skipped, overflowed, scale, *flags = numbers()
-            reducer.count_votes(flags)
-            return Result(not skipped, bool(overflowed), scale)
-
-        if is_unread:
-            updater.finish(self.touched, False, clear)
-        else:
-            touched = self.reducer.touched_anywhere(self.stores, self.touched, numbers()[4:])
-            updater.finish(touched, not read().applied, clear)
+        _, skipped, overflowed, scale, *flags = status.tolist()  # the step's one read
+        self.reducer.count_votes(flags)
+        updater.finish(self.reducer.touched_anywhere(self.stores, self.touched, flags), bool(skipped), clear)
         for store in self.stores:
             store.holds_old_gradients = not clear
         self._close()
-        return Outcome(status[0], status[1].bool(), read, is_unread)
+        return Outcome(status[0], status[1].bool(), not skipped, bool(overflowed), scale)
 
     @contextlib.contextmanager
     def showing(self, touched: list[int]) -> Iterator[None]:
@@ -219,11 +187,6 @@ class Window:
         finally:
             for gradients, _ in shown:
                 gradients.show(0)
-
-    def _needs_no_result(self, store: Store, touched: int) -> bool:
-        """Its update runs on the device, and every parameter that may have had one shows its state already."""
-        mask = touched if self.reducer.processes == 1 else (1 << len(store.parameters)) - 1
-        return store.fused is not None and store.fused.has_published(mask)
 
     def _close(self) -> None:
         self.calls, self.touched = 0, [0] * len(self.stores)

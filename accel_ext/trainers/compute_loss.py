@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _compat
+from .._swap import swapped
 from ..step.context import Promises, promising
 from ..step.regions import has_repeated_blocks
 from ..step.types import StepOutput
@@ -39,6 +40,10 @@ def _run(compute_loss: Any, context: Any, wrapper: nn.Module | None, model: nn.M
         return compute_loss(wrapper or model, batch["inputs"], num_items_in_batch=batch["count"])
 
 
+def _silenced(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return swapped([(trainer, "log", lambda *_, **__: None), *_compat.trl_metrics_set_aside(trainer)])
+
+
 def accumulation_factor(trainer: Any, count: Count) -> float:
     """What `Trainer.training_step` multiplies a loss by: a mean over one micro-batch is shared out over the window."""
     is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
@@ -64,7 +69,7 @@ class ComputeLoss:
         promises = Promises(
             reads_no_python_state=self.is_the_librarys and overrides.has_the_librarys_forward(trainer.model),
             compiles_itself=has_repeated_blocks(trainer.model),  # its blocks are compiled, and `compute_loss` is not
-            silence=lambda: [(trainer, "log", lambda *_, **__: None), *_compat.trl_metrics_set_aside(trainer)],
+            while_checked=functools.partial(_silenced, trainer),
         )
         # A partial, so that the step can find and watch what `compute_loss` reads.
         function = functools.partial(_run, trainer.compute_loss, trainer.compute_loss_context_manager, wrapper)

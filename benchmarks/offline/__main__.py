@@ -48,8 +48,6 @@ def builds(card: str, shape: str) -> Iterator[Case]:
             ways["compact masters, 8-bit moments"] = "both, int8", {}
         if shape == "smollm2" and precision == CARDS[card].precisions[0]:
             ways |= {name: (name, _CHAT) for name in (*RECIPES, "our Trainer", "our SFTTrainer, defaults")}
-        if shape == "smollm2" and CARDS[card].capability >= 80:
-            ways["packed, with flex attention"] = "both, padded", {"packed": True}
         for way, (contender, changes) in ways.items():
             workload = variant(SHAPES[shape], precision=precision, **_SMALL | changes)
             yield Case(card, f"{shape}, {precision}, {way}", workload, contender)

@@ -24,7 +24,7 @@ def fallbacks(step: Any, work: Workload, counts: dict[str, Any]) -> list[str]:
         found.append("attention runs on the math kernel")
     # GPT-2 has dropout there, which only the flash kernel does by offsets.
     joins = work.shape != "gpt2" or torch.cuda.get_device_capability() >= (8, 0)
-    if (work.packed or work.chat) and joins and not any(kind in counts["kernel"] for kind in ("by offsets", "flex")):
+    if (work.packed or work.chat) and joins and "by offsets" not in counts["kernel"]:
         found.append("attention uses a dense mask")
     found += [line.strip() for line in lines if work.chat and "Recompile" in line and "dtype mismatch" not in line]
     return found

@@ -20,7 +20,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from accel_ext import _compat
 from accel_ext.capture.audit import tensors_in
 from accel_ext.capture.check import Reading
-from accel_ext.causal_lm import attention, block_attention, joined_attention, probe
+from accel_ext.causal_lm import attention, joined_attention, probe
 from accel_ext.check import checker
 from accel_ext.fast_paths import CannotCheck
 from accel_ext.step import linear_operators
@@ -115,11 +115,9 @@ def _launch(kernel: Any, *args: Any, **_: Any) -> None:
     """Inductor's own estimate of the bytes is for the first sizes that it met, so it is scaled to these."""
     given = sum(_size(x) for x in args if isinstance(x, Tensor))
     first = vars(kernel).setdefault("first_given", given)
-    is_flex = "flex_attention" in kernel.fn.src and kernel.heuristic_type.name == "TEMPLATE"
     estimate = kernel.inductor_meta.get("kernel_num_gb", first / 1e9) * 1e9
     counts.launches += 1
-    counts.moved["attention" if is_flex else "other"] += given if is_flex else round(estimate * given / max(first, 1))
-    counts.attention |= {"flex"} if is_flex else set()
+    counts.moved["other"] += round(estimate * given / max(first, 1))
 
 
 def _shapes_only(operator: Any) -> None:
@@ -145,12 +143,6 @@ def install() -> None:
     config.shape_padding = False  # it decides by timing
     _shapes_only(aten._scaled_dot_product_cudnn_attention.default)
     _shapes_only(aten._scaled_dot_product_cudnn_attention_backward.default)
-    trial = block_attention._disagreement
-
-    def builds_only(*args: Any) -> str | None:
-        fault = trial(*args)
-        return None if fault and "differs" in fault else fault
-
     kernel_trial, real_probe = joined_attention.disagreement, probe.probe
 
     def runs_only(*args: Any) -> str | None:
@@ -169,7 +161,6 @@ def install() -> None:
         (CachingAutotuner, "run", _launch),
         # These compare values.
         (probe, "probe", assumed),
-        (block_attention, "_disagreement", builds_only),
         (joined_attention, "disagreement", runs_only),
         (Reading, "is_conclusive", True),
         (checker.Measurement, "is_finite", True),

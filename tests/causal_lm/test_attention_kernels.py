@@ -42,9 +42,28 @@ def test_repeated_keys_train_the_same(mode, no_grouped_kernel):
     accelerator = accelerator_on()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     step = accelerator.make_step(causal_lm_loss, model, optimizer, **MODES[mode])
-    for batch in batches:
+    for batch in batches[:-1]:
         step(batch)
-    assert no_grouped_kernel[-1] == 4 or mode == "compile"  # where the calls cannot be seen
+    with torch.profiler.profile(record_shapes=True) as profile:  # which sees into compiled code too
+        step(batches[-1])
+    calls = (event for event in profile.events() if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu")
+    assert {event.input_shapes[1][1] for event in calls} == {4}
+    assert_same(model, reference, 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["eager", "both"])
+def test_a_sliding_window_needs_no_mask(mode, device, monkeypatch):
+    options = {"sliding_window": 5, "head_dim": 16, "initializer_range": 0.2}
+    reference, model = tiny_lm("mistral", **options).to(device), tiny_lm("mistral", **options)
+    batches = token_batches(4, 3, 16, device)
+    plain_loop(own_loss, reference, torch.optim.SGD(reference.parameters(), 0.1), batches)
+    accelerator = accelerator_on(device)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    step = accelerator.make_step(causal_lm_loss, model, optimizer, **MODES[mode])
+    step(batches[0])
+    monkeypatch.setattr(attention, "sdpa_mask", None)  # The probe and the check have built theirs.
+    for batch in batches[1:]:
+        step(batch)
     assert_same(model, reference, 1e-5)
 
 

@@ -44,7 +44,7 @@ def split(tokenizer, tmp_path):
     def split(train, validation=None, block_size=64, **options):
         def files(names):
             names = names if isinstance(names, list) else [names]
-            return Files([str(name) for name in names], released=options.get("released", False))
+            return Files([str(name) for name in names])
 
         sources = [files(names) if names else None for names in (train, validation)]
         return Splits(*sources, Encoder(tokenizer, block_size), cache_dir=tmp_path / "cache", **options)

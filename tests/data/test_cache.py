@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from accel_ext.data import Encoder, Files, Splits, cache, streaming, tokenizing
+from accel_ext.data import Encoder, Files, Splits, cache, streaming
 from tests.data.oracle import ids, tokenizer_for
-from tests.data.support import CHAT_CASES, ODD_FILES, chats, exchange, write_jsonl
+from tests.data.support import chats, exchange, write_jsonl
 
 
 def everything_in(data):
@@ -74,14 +74,3 @@ def test_the_label_ids_are_those_of_the_training_rows_read_so_far(stream, split,
     assert data.label_ids() == set(range(101, 111 if stream else 140))
     list(data.epoch(0, 0))
     assert data.label_ids() == set(range(101, 140))
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_data_whose_labels_were_right_keeps_its_released_digest(stream, split, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_TOKENS", 500)
-    monkeypatch.setattr(tokenizing, "_BATCH_CHARS", 400)
-    chat = write_jsonl(tmp_path / "a.jsonl", [*chats(30), {"prompt": "a <|end|>", "completion": "b"}])
-    for paths in ([ODD_FILES / "clean.txt"], [ODD_FILES / "comma.csv", ODD_FILES / "clean.jsonl"], [chat]):
-        data = split(*paths, streaming=stream, released=True)
-        assert data.released_digest() == data.digest
-    assert split(CHAT_CASES / "alpaca.json", streaming=stream, released=True).released_digest() is None

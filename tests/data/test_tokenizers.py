@@ -44,8 +44,6 @@ def test_no_space_is_learned_after_an_added_token(make, encode, tmp_path):
     assert trained(tokenizer, encode(exchange("When?", reply), tokenizer=tokenizer)) == [reply + "</s>"]
     tokenizer.save_pretrained(tmp_path)
     assert AutoTokenizer.from_pretrained(tmp_path)(reply).input_ids == tokenizer(reply).input_ids
-    released = with_tokens(make(), tags, released=True)
-    assert "<tag> now" in released.decode(released(reply).input_ids)
 
 
 @pytest.mark.parametrize("alone", [False, True])

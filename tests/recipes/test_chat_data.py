@@ -42,9 +42,9 @@ def test_the_named_token_ends_each_reply(recipe):
 
 
 def test_a_run_of_a_released_version_resumes_with_its_own_rows(recipe, chat_file, monkeypatch):
-    options = {"train_file": [chat_file, chat_file], "checkpointing_steps": 1, "max_train_steps": 2}
+    options = {"train_file": chat_file, "checkpointing_steps": 1, "max_train_steps": 2}
     with monkeypatch.context() as released:
-        released.setattr("accel_ext.finetune.inputs.keeps_released_data", lambda options: True)
+        released.setattr("accel_ext.finetune.inputs.has_split_of_0_2", lambda options: True)
         whole = recipe("whole", **options)
     resumed = recipe(resume_from_checkpoint=whole.folder / "step_1", **options)
     assert ": 40 examples" in resumed.out and "an earlier version began this run" in resumed.out

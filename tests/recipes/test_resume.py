@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from accel_ext import finetune as parts
+from accel_ext.finetune.state import RunState
 from tests.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
 from tests.recipes.support import assert_same_run
 
@@ -101,15 +101,15 @@ def test_a_checkpoint_past_the_end_of_the_run_is_told(length, recipe):
 def released_recipe(recipe, monkeypatch):
     """Run the recipe, and save only the settings that version 0.1.0 saved."""
 
-    def state_dict(self, usual=parts.RunState.state_dict):
-        later = ("--max_grad_norm", "the mixed precision", "the version of the labels")
+    def state_dict(self, usual=RunState.state_dict):
+        later = ("--max_grad_norm", "the mixed precision")
         assert set(later) <= self.settings.keys()
         return usual(self) | {"settings": {name: value for name, value in self.settings.items() if name not in later}}
 
     def released_recipe(*name, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(parts.RunState, "state_dict", state_dict)
-            patch.setattr("accel_ext.finetune.inputs.keeps_released_data", lambda options: True)
+            patch.setattr(RunState, "state_dict", state_dict)
+            patch.setattr("accel_ext.finetune.inputs.has_split_of_0_2", lambda options: True)
             return recipe(*name, checkpointing_steps=2, **options)
 
     return released_recipe
@@ -128,19 +128,21 @@ def test_a_released_checkpoint_whose_labels_were_wrong_says_so(streaming, releas
     weighted, rows = CHAT_CASES / "weights.jsonl", read_jsonl(CHAT_CASES / "weights.jsonl")
     unweighted = [exchange(*(message["content"] for message in row["messages"])) for row in rows]
     options = {"block_size": 128, "streaming": streaming, "keep_best": True, "eval_steps": 1, "learning_rate": 1e-9}
-    released_recipe(train_file=(as_released := write_jsonl(tmp_path / "old.jsonl", unweighted)), **options)
+    released_recipe(train_file=write_jsonl(tmp_path / "old.jsonl", unweighted), **options)
 
     options |= {"resume_from_checkpoint": "step_2", "checkpointing_steps": 3}
-    other = write_jsonl(tmp_path / "other.jsonl", rows[::-1])
-    assert "the tokenised data" in recipe(fails=True, train_file=other, **options).error
     resumed = recipe(train_file=weighted, **options)
     assert "the labels have changed" in resumed.out and resumed.column("step") == [1, 2, 3, 4]
     assert resumed.results["exported_step"] > 2
+    assert (
+        "labels have changed" not in recipe(train_file=weighted, **options | {"resume_from_checkpoint": "step_3"}).out
+    )
 
-    # Its own checkpoints are of the new labels.
-    options["resume_from_checkpoint"] = "step_3"
-    assert "the tokenised data" in recipe(fails=True, train_file=as_released, **options).error
-    assert "labels have changed" not in recipe(train_file=weighted, **options).out
+
+def test_a_released_checkpoint_of_other_plain_text_is_refused(released_recipe, recipe):
+    released_recipe()
+    other = ODD_FILES / "clean.jsonl"
+    assert "the tokenised data" in recipe(fails=True, train_file=other, resume_from_checkpoint="step_2").error
 
 
 def test_marking_a_reply_as_bad_makes_other_data_for_a_new_checkpoint(recipe, tmp_path):

@@ -1,4 +1,4 @@
-"""What a step is told about transformers' models. It imports no model library, so that `accel_ext` can import it."""
+"""Temporary changes that let transformers' models be compiled and captured. This does not import transformers."""
 
 import contextlib
 import sys
@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._swap import Swap
-from ..step import compiler, microbatch
 
 _CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
 
@@ -59,7 +58,3 @@ def _filling_scalars(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _is_a_tensor(tensor: object = None) -> bool:
     return tensor is not None
-
-
-microbatch.SWAPS_WHEN_CAPTURED.append(without_host_reads)
-compiler.FORWARD_ADAPTERS.append(without_unused_cache)
