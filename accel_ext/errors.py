@@ -20,3 +20,8 @@ class CheckpointError(ValueError):
 def in_one_line(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
+
+
+def brief(error: BaseException) -> str:
+    """Another library's message, on one line."""
+    return " ".join(str(error).split()) or type(error).__name__

@@ -14,13 +14,14 @@ from torch import Tensor
 from .._swap import swapped
 from .._transfer import upload
 from ..errors import CaptureError
+from ..step.types import StepStats
 from ..watch.change import Change
 from . import inputs, location
 from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
 from .backend import Backend, Function, RecordingFailed
 from .check import Reading
 from .cuda import CudaGraphs
-from .runner import Counts, Runner
+from .runner import Runner
 from .snapshot import Snapshot, Writes
 from .tape import Tape
 
@@ -72,7 +73,7 @@ class Graphs(Runner):
         self,
         device: torch.device,
         required: bool,
-        counts: Counts,
+        counts: StepStats,
         where: str,
         rehearse: Callable[[Any, Audit], None] | None,
         state: Callable[[], StepState],

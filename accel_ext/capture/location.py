@@ -5,9 +5,10 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _PLUMBING = ("torch", "accelerate")
 _MODEL_LIBRARIES = ("transformers", "diffusers", "peft")
 

@@ -1,19 +1,12 @@
 """Running a step's work with no graphs. `Graphs` has the same methods, so a step need not know which it has."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from ..step.types import StepStats
 from ..watch.change import Change
 
 T = TypeVar("T")
-
-
-class Counts(Protocol):
-    """The part of `StepStats` that a runner keeps."""
-
-    captures: int
-    replays: int
-    uncaptured: int
 
 
 class Runner:
@@ -23,7 +16,7 @@ class Runner:
     would_skip_users_code = False  # the models have hooks or a replaced `forward`, which a replay does not run
     wrong_replay: str | None = None  # what a replay gave, if it was not the result of an uncaptured run
 
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, counts: StepStats) -> None:
         self._counts = counts
 
     @property

@@ -13,8 +13,10 @@ from filelock import FileLock
 from huggingface_hub.constants import HF_HOME
 from tqdm.auto import tqdm
 
+from accel_ext.errors import brief
+
 from .corpus import Corpus, TokenFile
-from .errors import DataError, brief
+from .errors import DataError
 from .sources import Source
 from .tally import Tally
 from .tokenizing import Encoder, holds_chat

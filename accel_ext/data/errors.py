@@ -3,8 +3,3 @@
 
 class DataError(ValueError):
     """The data cannot be used as it is. The message is one line: the place, the cause and the fix."""
-
-
-def brief(error: BaseException) -> str:
-    """Another library's message, on one line."""
-    return " ".join(str(error).split()) or type(error).__name__

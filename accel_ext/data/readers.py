@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import DataError, brief
+from accel_ext.errors import brief
+
+from .errors import DataError
 from .files import format_of, is_gzipped
 
 MAX_RECORD_CHARS = 32_000_000

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from accel_ext.errors import brief
+
 from .columns import Cells, Columns
 from .documents import Document, Text
-from .errors import DataError, brief
+from .errors import DataError
 from .files import find_files, format_of, is_gzipped, is_held_out
 from .layouts import to_document
 from .parts import unwrapped

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from .errors import brief
+from accel_ext.errors import brief
+
 from .messages import REASONING_KEYS, Call, Message, function_of
 
 Spelled = dict[str, Any]  # A message as the template takes it.

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from transformers.utils import cached_file
 
+from accel_ext.errors import brief
+
 from .. import _compat
-from .errors import RecipeError, brief
+from .errors import RecipeError
 from .loading import loading
 from .options import Options
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from accel_ext.errors import brief
+
 from ..precision.quantised import is_quantised
-from .errors import RecipeError, brief
+from .errors import RecipeError
 from .models import load_vocabulary
 from .multimodal import towers
 from .options import Options

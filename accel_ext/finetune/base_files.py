@@ -16,10 +16,11 @@ from ..checkpoint.folders import checksum
 from ..precision.policy import name_some
 from . import quantised
 from .adapter_files import revision_of
+from .dequantise import dequantised
 from .errors import RecipeError
+from .file_names import METRICS, PLOT, RESULTS, TOKENIZER_FILES
 from .loading import loading
 from .options import Options
-from .output import METRICS, PLOT, RESULTS, TOKENIZER_FILES
 from .tensor_files import Stored, spec_of, stored_in
 from .weight_names import WeightNames
 
@@ -119,7 +120,7 @@ class BaseFiles:
     def names_for(self, skeleton: PreTrainedModel) -> WeightNames:
         """The stored tensors as the weights of this skeleton. Quantised ones are read dequantised."""
         with loading("model", str(self._options.model_name_or_path), "--model_name_or_path"):
-            return WeightNames(skeleton, quantised.dequantised(self.stored, self._config, skeleton))
+            return WeightNames(skeleton, dequantised(self.stored, self._config, skeleton))
 
     def _watched(self) -> Iterator[Path]:
         yield from (*self._weights, *filter(None, [self.index, self.config_file]))

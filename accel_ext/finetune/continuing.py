@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from accel_ext.errors import brief
+
 from ..precision.quantised import is_4bit
 from . import adapter_files, models, multimodal, new_rows
 from .adapter_files import OWN_WEIGHT
-from .errors import RecipeError, brief
+from .errors import RecipeError
 from .options import Options
 from .provenance import check_base
 from .vocabulary import Vocabulary, token_layers

@@ -5,10 +5,7 @@ from typing import Any
 
 from accelerate import PartialState
 
-from ..data.errors import brief
 from ..distributed import all_or_none
-
-__all__ = ["Mistakes", "RecipeError", "brief", "on_main"]
 
 
 class RecipeError(Exception):

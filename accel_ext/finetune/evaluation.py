@@ -27,10 +27,6 @@ _PROMPT_TOKENS = 24
 T = TypeVar("T")
 
 
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
-
-
 @dataclass
 class Evaluator:
     """Fills in the evaluations, samples and best weights of `state`. Every process calls each method."""

@@ -14,17 +14,19 @@ import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from accel_ext.errors import brief
+
 from . import multimodal, quantised, tensor_files
 from .adapting import adapt
 from .base_files import BaseFiles, find, matches, refuse_gaps
-from .errors import RecipeError, brief
+from .errors import RecipeError
+from .file_names import MODEL_FILES, TOKENIZER_FILES
 from .json_files import with_changes
 from .loading import loading
 from .merging import TrainedModel
 from .model_card import MARK, model_card
 from .models import build_model, vocabulary_of
 from .options import Options
-from .output import MODEL_FILES, TOKENIZER_FILES
 from .stopping import stop_on
 from .tensor_files import Stored, spec_of
 from .tokenizer_files import tokenizer_files

@@ -9,10 +9,12 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from accel_ext.errors import brief
+
 from .. import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
 from ..data import DataError
 from ..precision.layout import is_out_of_memory
-from .errors import RecipeError, brief
+from .errors import RecipeError
 from .fitting import Fitting
 from .options import Options
 from .output import held_folders

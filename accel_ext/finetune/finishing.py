@@ -9,9 +9,11 @@ import torch
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 
+from accel_ext.errors import brief
+
 from .. import DivergenceError
 from ..precision.policy import AUTOCAST_DTYPES
-from .errors import RecipeError, brief, on_main
+from .errors import RecipeError, on_main
 from .evaluation import Evaluator
 from .export import ADAPTER_WEIGHTS
 from .exported_model import ExportedModel

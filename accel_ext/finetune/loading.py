@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
 
-from .errors import RecipeError, brief
+from accel_ext.errors import brief
+
+from .errors import RecipeError
 
 
 @contextmanager

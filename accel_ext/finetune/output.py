@@ -13,30 +13,16 @@ from pathlib import Path
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
+from accel_ext.errors import brief
+
 from .. import Accelerator
 from ..checkpoint import latest_checkpoint
 from ..checkpoint.folders import process_count
-from .errors import RecipeError, brief, on_main
+from .errors import RecipeError, on_main
+from .file_names import MODEL_FILES, RESULTS
 from .options import Options
 
-RESULTS = "all_results.json"  # Written last: it marks a finished run.
-METRICS = "metrics.jsonl"
-PLOT = "loss.png"
 _LOCK = ".run.lock"
-MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-)
-TOKENIZER_FILES = (
-    *("tokenizer*.json", "tokenizer.model*", "*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "tokenization_*.py"),
-)
-
 held_folders = contextlib.ExitStack()  # The locks of this process's runs. `exit_status` releases them.
 
 

@@ -11,8 +11,10 @@ from typing import Any, NoReturn, TypeVar
 
 import yaml
 
+from accel_ext.errors import brief
+
 from .adapter_files import with_adapter
-from .errors import Mistakes, RecipeError, brief
+from .errors import Mistakes, RecipeError
 from .options import DEFAULT_MODEL, DEMO, Options
 from .values import column, truth
 

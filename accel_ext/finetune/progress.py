@@ -17,8 +17,8 @@ from tqdm.auto import tqdm
 
 from .. import Accelerator
 from ..data import Update
+from .file_names import METRICS
 from .hardware import device_name, memory_used, peak_flops
-from .output import METRICS
 from .state import RunState
 
 

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from .. import DivergenceError
-from .evaluation import perplexity
-from .output import METRICS, PLOT, RESULTS
+from .file_names import METRICS, PLOT, RESULTS
 from .progress import to_json
 from .state import RunState
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def check_converged(state: RunState, step: int, vocabulary: int) -> None:

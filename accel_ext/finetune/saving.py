@@ -11,10 +11,12 @@ from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 from torch import nn
 
+from accel_ext.errors import brief
+
 from .. import CheckpointError
 from ..checkpoint import bases, prune_checkpoints
 from ..data import Update
-from .errors import RecipeError, brief
+from .errors import RecipeError
 from .export import ADAPTER_WEIGHTS
 from .job import Job
 from .trained import live_weights, put_back, trained_weights

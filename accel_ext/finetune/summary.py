@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from accel_ext.errors import brief
+
 from .. import Accelerator
 from ..causal_lm import plan_memory
 from ..data import Loader, Splits
@@ -18,11 +20,11 @@ from ..precision.policy import dtype_name
 from ..precision.quantised import is_packed
 from .adapting import adapt
 from .defaults import choose_precision
-from .errors import RecipeError, brief
-from .evaluation import perplexity
+from .errors import RecipeError
 from .hardware import device_name, memory_used
 from .models import choose_block_size, load_vocabulary
 from .options import Options
+from .results import perplexity
 from .state import RunState
 
 _SHOWN_TOKENS = 400

@@ -16,10 +16,10 @@ from transformers import PreTrainedTokenizerBase
 
 from .base_files import find, matches, small_files
 from .errors import RecipeError
+from .file_names import TOKENIZER_FILES
 from .json_files import edit
 from .models import read_tokenizer, tokenizer_source
 from .options import Options
-from .output import TOKENIZER_FILES
 
 _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
 

@@ -13,6 +13,8 @@ import torch
 from accelerate.utils import set_seed
 from torch import nn
 
+from accel_ext.errors import brief
+
 from .. import DivergenceError, Step, StepOutput
 from ..causal_lm import causal_lm_loss
 from ..checkpoint import preflight
@@ -22,7 +24,7 @@ from ..data.loading import Batch
 from ..step.context import current_step
 from ..step.types import LossFunction
 from . import summary
-from .errors import RecipeError, brief, on_main
+from .errors import RecipeError, on_main
 from .evaluation import Evaluator
 from .finishing import export_and_measure
 from .hardware import flops_per_token

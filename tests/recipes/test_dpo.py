@@ -144,7 +144,7 @@ def test_the_reference_runs_the_compiled_steps_own_graphs(dpo, monkeypatch):
         graphs.append((torch.is_grad_enabled(), "self_attn" in graph.code))
         return compile_graph(graph, *args)
 
-    monkeypatch.setattr(_compat, "compile_graph", noting)
+    monkeypatch.setattr(torch_dynamo, "compile_graph", noting)
     half = {"mixed_precision": "bf16", "gradient_checkpointing": True, "max_train_steps": 6, "lora_rank": 2}
     half |= {"lora_target_modules": "v_proj"}
     eager, fast = dpo("eager", **half), dpo("fast", compile="on", capture="on", **half)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from accel_ext import finetune as run
+from accel_ext.finetune import Options, adapting, job, optimizing, output, state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.support import TEXT, blocks_of, mean_loss, save_model
 
@@ -134,9 +134,7 @@ def gpt_oss(tmp_path):
 @pytest.mark.parametrize(("names", "count"), [((), 0), (("all-linear",), 4), (("q_proj", "down_proj"), 2)])
 def test_fused_experts_get_no_adapter_only_if_other_layers_are_named(names, count, gpt_oss):
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt_oss)
-    assert (
-        len(run.adapting.frozen_experts(run.adapt(model, run.Options(lora_rank=2, lora_target_modules=names)))) == count
-    )
+    assert len(adapting.frozen_experts(adapting.adapt(model, Options(lora_rank=2, lora_target_modules=names)))) == count
 
 
 def test_fused_experts_that_get_no_adapter_are_told(gpt_oss, recipe):
@@ -191,7 +189,7 @@ def test_fused_experts_are_adapted_when_named(names, capture, gpt_oss, recipe):
 def test_weight_decay_spares_a_state_space_layers_constants():
     model = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1))
     model.backbone.layers[0].mixer.x_proj.weight._no_weight_decay = True
-    decayed = set(run.make_optimizer(model, run.Options(weight_decay=0.1)).param_groups[0]["params"])
+    decayed = set(optimizing.make_optimizer(model, Options(weight_decay=0.1)).param_groups[0]["params"])
     spared = {name.partition("mixer.")[2] for name, p in model.named_parameters() if p not in decayed}
     assert spared == {"A_log", "D", "x_proj.weight", "conv1d.bias", "dt_proj.bias", ""}
 
@@ -203,7 +201,7 @@ def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path
     make_tokenizer().save_pretrained(mamba)
     flags = {"model_name_or_path": mamba, "weight_decay": 0.5, "checkpointing_steps": 1, "block_size": 16}
     with monkeypatch.context() as released:
-        for module in (run.optimizing, run.state):
+        for module in (optimizing, state):
             released.setattr(module, "continues_released_run", lambda options: True)
         whole = recipe("whole", **flags)
     once = recipe("once", resume_from_checkpoint=whole.folder / "step_1", **flags)
@@ -215,7 +213,7 @@ def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path
 def test_such_a_run_is_exported_after_the_checkpoint_that_it_resumed_from_is_pruned(recipe, tmp_path, monkeypatch):
     flags = {"model_name_or_path": save_seeing(tmp_path / "gemma3", "gemma3"), "lora_rank": 2, "checkpointing_steps": 1}
     with monkeypatch.context() as released:
-        for module in (run.adapting, run.optimizing, run.state):
+        for module in (adapting, optimizing, state):
             released.setattr(module, "continues_released_run", lambda options: True)
         begun = recipe(max_train_steps=1, **flags)
     done = recipe(resume_from_checkpoint=begun.folder / "step_1", save_total_limit=1, **flags)
@@ -225,13 +223,13 @@ def test_such_a_run_is_exported_after_the_checkpoint_that_it_resumed_from_is_pru
 @pytest.mark.parametrize("moment", ["begin", "choose_output"])
 def test_a_second_run_on_one_folder_is_refused(moment, recipe, monkeypatch):
     """It starts while the first one trains; or the first starts and ends while it loads its model."""
-    owner = run.output.Output if moment == "begin" else run.job
+    owner = output.Output if moment == "begin" else job
     call, others = getattr(owner, moment), []
 
     def with_another_run(*args):
         result = call(*args)
         monkeypatch.setattr(owner, moment, call)
-        with run.output.held_folders.pop_all():
+        with output.held_folders.pop_all():
             others.append(recipe(fails=moment == "begin", seed=1, overwrite_output_dir="true"))
         return result
 

@@ -4,7 +4,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import BertConfig
 
-from accel_ext import finetune as parts
+from accel_ext.finetune import models
 from recipes import clm
 from tests.data.support import ODD_FILES
 
@@ -31,7 +31,7 @@ def files_in(folder):
     ],
 )
 def test_a_mistake_is_one_line_before_any_weights_load(options, words, recipe, monkeypatch):
-    monkeypatch.setattr(parts.models, "load_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(models, "load_model", lambda *_: pytest.fail("the weights were loaded"))
     run = recipe(fails=True, **options)
     assert words in run.error and not run.folder.exists()
 

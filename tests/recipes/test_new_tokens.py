@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from accel_ext.finetune import new_rows
+from accel_ext.finetune import models, state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.support import assert_same_run, save_model
 from tests.support import tiny_lm
@@ -131,8 +132,8 @@ def test_a_released_lora_run_with_such_a_tokenizer_resumes_with_no_new_rows(thin
     options = LORA | {"tokenizer_name": tmp_path / "tokenizer", "add_tokens": None, "checkpointing_steps": 2}
     options |= {"model_name_or_path": save_base(tmp_path / "base", spare=8)}
     with monkeypatch.context() as released:
-        for module in ("models", "state"):
-            released.setattr(f"accel_ext.finetune.{module}.continues_released_run", lambda options: True)
+        for module in (models, state):
+            released.setattr(module, "continues_released_run", lambda options: True)
         released.setattr("accel_ext.finetune.job.untrained_tokens", lambda *_: [])
         whole = thinking("whole", **options)
     assert all("lora_" in name for name in whole.weights)

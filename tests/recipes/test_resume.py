@@ -134,9 +134,8 @@ def test_a_released_checkpoint_whose_labels_were_wrong_says_so(streaming, releas
     resumed = recipe(train_file=weighted, **options)
     assert "the labels have changed" in resumed.out and resumed.column("step") == [1, 2, 3, 4]
     assert resumed.results["exported_step"] > 2
-    assert (
-        "labels have changed" not in recipe(train_file=weighted, **options | {"resume_from_checkpoint": "step_3"}).out
-    )
+    options["resume_from_checkpoint"] = "step_3"  # which is of the new labels
+    assert "labels have changed" not in recipe(train_file=weighted, **options).out
 
 
 def test_a_released_checkpoint_of_other_plain_text_is_refused(released_recipe, recipe):

@@ -20,6 +20,8 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch import nn
 from tqdm.auto import tqdm
 
+from accel_ext.errors import brief
+
 from ... import DivergenceError, Step, WeightedLoss
 from ...causal_lm.unpadding import unpad_for_sums
 from ...data.cache import default_cache_dir
@@ -27,7 +29,6 @@ from ...data.loading import Batch, in_groups
 from ...data.pairs import Pair, PairLoader
 from ...step.context import Promises, StepContext, current_step, promising, running
 from ...step.types import LossFunction
-from ..errors import brief
 from ..evaluation import Evaluator
 from ..summary import labelled
 from .job import DPOJob
