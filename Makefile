@@ -6,7 +6,7 @@ OLDEST := .venv/oldest
 # Most installed modules are never imported, so Python compiles them on first use, and must be allowed to keep the result.
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-CORE_TESTS := tests/test_five_problems.py tests/test_compat.py tests/causal_lm/test_loss.py tests/checkpoint
+CORE_TESTS := tests/test_five_problems.py tests/test_private_apis.py tests/causal_lm/test_loss.py tests/checkpoint
 CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
 CORE_TESTS += tests/trainers/test_trl.py
 # These spend their time in torch's compiler, which is the same there as in `make test`.
@@ -33,9 +33,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-api:
-	$(PYTHON) docs/make_api.py
+api: .venv/installed
+	$(BIN)/python docs/make_api.py
 
 # The oldest supported accelerate and transformers, laid over the same torch.
 $(OLDEST)/installed: .venv/installed

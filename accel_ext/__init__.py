@@ -6,7 +6,7 @@ from .errors import CaptureError, CheckpointError, DivergenceError, PrecisionErr
 from .precision.policy import PrecisionPolicy
 from .step.context import Promises, promising
 from .step.step import Step
-from .step.types import StepOutput, StepStats, WeightedLoss
+from .types import StepOutput, StepStats, WeightedLoss
 
 __version__ = "0.2.0"
 

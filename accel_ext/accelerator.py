@@ -14,23 +14,25 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from . import _compat, distributed
+from . import distributed
+from ._private import hf_accelerate, hf_transformers
 from ._swap import swapped
 from .checkpoint import loaders
 from .checkpoint.state import Checkpointer
 from .checkpoint.weights import master_state_dict
+from .compile.compiler import UpdateCompiler
+from .compile.regions import compile_in_place
 from .errors import PrecisionError
 from .optim.loop import StockLoop
 from .optim.prepared import PreparedOptimizer
 from .optim.store import Store, refuse_unfit_for_int8, why_not_compact
-from .precision import bridges, casting, quantised
+from .precision import casting
+from .precision.layers import bridges, quantised
 from .precision.manager import PrecisionManager, parameters_of
 from .precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from .step.arguments import foreign_engine
-from .step.compiler import UpdateCompiler
-from .step.regions import compile_in_place
 from .step.step import Step
-from .step.types import LossFunction
+from .types import LossFunction
 
 
 def _plain(optimizer: Any) -> Optimizer:
@@ -54,15 +56,15 @@ class Accelerator(accelerate.Accelerator):
         cls, accelerator: accelerate.Accelerator, precision_policy: PrecisionPolicy | None = None
     ) -> "Accelerator":
         """Turn a stock accelerator that a library made, such as `trainer.accelerator`, into this class, in place."""
-        if _compat.prepared(accelerator, "optimizers"):
+        if hf_accelerate.prepared(accelerator, "optimizers"):
             raise ValueError("adopt() must come before the accelerator prepares an optimizer: call it before train().")
         accelerator.__class__ = cls
-        accelerator._extend(precision_policy)
+        accelerator._extend(precision_policy)  # noqa: SLF001
         if foreign_engine(accelerator):
             return accelerator
         if accelerator.precision_policy.on_half_trainable == "upcast":
-            _compat.before_trainer_resumes(accelerator, casting.make_room_for_masters)
-        accelerator._extend_to_prepared_models()
+            hf_transformers.before_trainer_resumes(accelerator, casting.make_room_for_masters)
+        accelerator._extend_to_prepared_models()  # noqa: SLF001
         return accelerator
 
     def _extend(self, policy: PrecisionPolicy | None) -> None:
@@ -84,10 +86,10 @@ class Accelerator(accelerate.Accelerator):
 
     def _extend_to_prepared_models(self) -> None:
         """Such as DPO's reference. It must be stored and run as the policy will be, or the two would differ at once."""
-        earlier = list(_compat.prepared(self, "models"))
-        _compat.prepared(self, "models").clear()
+        earlier = list(hf_accelerate.prepared(self, "models"))
+        hf_accelerate.prepared(self, "models").clear()
         with self._preparation(earlier):
-            _compat.prepared(self, "models").extend(earlier)
+            hf_accelerate.prepared(self, "models").extend(earlier)
 
     def _start_afresh(self) -> None:
         this = weakref.proxy(self)  # as with stock, dropping the accelerator frees its loaders at once
@@ -108,7 +110,7 @@ class Accelerator(accelerate.Accelerator):
         with self._preparation([model]):
             if self.distributed_type == DistributedType.MULTI_CPU:  # DDP refuses a frozen model; GPUs skip it already
                 evaluation_mode = evaluation_mode or not any(p.requires_grad for p in model.parameters())
-            is_new = not _compat.is_prepared(model)
+            is_new = not hf_accelerate.is_prepared(model)
             result = super().prepare_model(model, device_placement=device_placement, evaluation_mode=evaluation_mode)
             if is_new and any(isinstance(module, DistributedDataParallel) for module in result.modules()):
                 self._precision.note_ddp(model)
@@ -117,14 +119,14 @@ class Accelerator(accelerate.Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         """As stock. The result can also be given to `make_step`, and can update compact masters."""
         is_lomo = is_lomo_available() and type(optimizer).__module__.startswith("lomo")
-        if foreign_engine(self) or is_lomo or _compat.is_prepared(optimizer):
+        if foreign_engine(self) or is_lomo or hf_accelerate.is_prepared(optimizer):
             return super().prepare_optimizer(optimizer, device_placement=device_placement)
         with self._preparation([optimizer]):
-            models, moments = _compat.prepared(self, "models"), self.precision_policy.moments
+            models, moments = hf_accelerate.prepared(self, "models"), self.precision_policy.moments
             store = Store(optimizer, models, self._plain_optimizers, self.is_fsdp2, moments)
             placement = self.device_placement if device_placement is None else device_placement
             result = PreparedOptimizer(optimizer, placement, self.scaler, self._loop, store)
-            _compat.prepared(self, "optimizers").append(result)
+            hf_accelerate.prepared(self, "optimizers").append(result)
             return result
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +134,7 @@ class Accelerator(accelerate.Accelerator):
         return loaders.track(super().prepare_data_loader(data_loader, *args, **kwargs))
 
     def _plain_optimizers(self) -> list[Optimizer]:
-        return [_plain(optimizer) for optimizer in _compat.prepared(self, "optimizers")]
+        return [_plain(optimizer) for optimizer in hf_accelerate.prepared(self, "optimizers")]
 
     @contextlib.contextmanager
     def _preparation(self, objects: Sequence[Any]) -> Iterator[None]:
@@ -152,7 +154,9 @@ class Accelerator(accelerate.Accelerator):
         self._precision.apply(to_cast, optimizers, self.device, self._compact_obstacle(to_cast, optimizers))
         if models:
             self._precision.give_masters_to_strays(given)
-        fresh = [model for model in models if not any(model is known for known in _compat.prepared(self, "models"))]
+        fresh = [
+            model for model in models if not any(model is known for known in hf_accelerate.prepared(self, "models"))
+        ]
         for model in fresh if self.native_amp else ():
             bridges.control_autocast(model, self._precision.autocast_control)
 
@@ -192,7 +196,9 @@ class Accelerator(accelerate.Accelerator):
         """Run the prepared models in fp32, for validation. Half weights are widened one layer at a time."""
         if (engine := foreign_engine(self)) or (self.is_fsdp2 and self.mixed_precision != "no"):
             raise PrecisionError(f"{engine or 'FSDP2'} casts the weights itself, so they cannot run in fp32.")
-        controls = bridges.autocast_controls(m for model in _compat.prepared(self, "models") for m in model.modules())
+        controls = bridges.autocast_controls(
+            m for model in hf_accelerate.prepared(self, "models") for m in model.modules()
+        )
         swaps = [(control, "disabled", True) for control in controls | {self._precision.autocast_control}]
         with swapped([(self, "native_amp", False), *swaps]), torch.autocast(self.device.type, enabled=False):
             yield

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import accel_ext.trainers
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, unpad
-from accel_ext.finetune.hardware import flops_per_token
+from accel_ext.finetune.report.hardware import flops_per_token
 
 from . import turns
 from .workloads import WORKLOADS, Workload

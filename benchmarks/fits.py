@@ -6,7 +6,7 @@ python -m benchmarks.fits
 import re
 from typing import Any
 
-from accel_ext.causal_lm.memory import USABLE_SHARE
+from accel_ext.causal_lm.plan.memory import USABLE_SHARE
 
 from .memory_cases import LLAMA_8B, Case, llama_like
 from .report import DOCS

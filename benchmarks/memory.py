@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from accel_ext.step.types import StepStats
+from accel_ext.types import StepStats
 
 from . import results
 from .memory_cases import GPT2_2_7B, LLAMA_8B, Case

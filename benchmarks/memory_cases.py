@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from accel_ext import Accelerator, PrecisionPolicy, Step
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
-from accel_ext.causal_lm.memory import PlanRow
+from accel_ext.causal_lm.plan.memory import PlanRow
 
 from .workloads import SHAPES
 

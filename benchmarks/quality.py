@@ -18,7 +18,8 @@ import transformers
 from accelerate.state import AcceleratorState
 from accelerate.utils import GradScalerKwargs
 
-from accel_ext import Accelerator, PrecisionPolicy, _compat
+from accel_ext import Accelerator, PrecisionPolicy
+from accel_ext._private import torch_ops
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.precision import compact
 from accel_ext.precision.policy import AUTOCAST_DTYPES
@@ -100,7 +101,7 @@ def small_model(output: Path) -> None:
             print(precision, accumulation, values, flush=True)
 
 
-class WideProducts(_compat.TorchDispatchMode):
+class WideProducts(torch_ops.TorchDispatchMode):
     """Sums a product of half matrices in fp32 and rounds the result, as a GPU does. A CPU's own way is very slow."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

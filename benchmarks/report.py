@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from accel_ext.finetune.hardware import peak_flops
+from accel_ext.finetune.report.hardware import peak_flops
 
 from . import results
 from .workloads import SHAPES, WORKLOADS

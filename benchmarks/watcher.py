@@ -17,13 +17,14 @@ import transformers
 from accelerate.state import AcceleratorState
 
 from accel_ext import Accelerator
-from accel_ext.causal_lm import abilities, causal_lm_loss
+from accel_ext.capture.watch.python_state import PythonState
+from accel_ext.causal_lm import causal_lm_loss
+from accel_ext.causal_lm.model import capabilities
 from accel_ext.step.watcher import Watcher
-from accel_ext.watch.python_state import PythonState
 
 from . import results
 
-_LOOKS = [(Watcher, "change"), (PythonState, "settle"), (abilities._Probed, "settings")]
+_LOOKS = [(Watcher, "change"), (PythonState, "settle"), (capabilities._Probed, "settings")]
 
 
 def microseconds(lora: bool, capture: bool) -> int:

@@ -2,37 +2,20 @@
 
     python docs/make_api.py
 
-It parses the source and imports none of it, so the page does not depend on the versions that are installed.
+griffe parses the source and imports none of it, so the page does not depend on the versions that are installed.
 """
 
-import ast
-import functools
-import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import griffe
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
-# The public names of each module. `None` stands for its `__all__`.
-PUBLIC: dict[str, list[str] | None] = {
-    "accel_ext": None,
-    "accel_ext.causal_lm": None,
-    "accel_ext.trainers": None,
-    "accel_ext.checkpoint": None,
-    "accel_ext.data": None,
-    "accel_ext.finetune": [
-        "Job",
-        "Options",
-        "Training",
-        "exit_status",
-        "make_accelerator",
-        "parse_as",
-        "parse_options",
-    ],
-    "accel_ext.finetune.dpo": None,
-}
+PUBLIC = ["accel_ext", *(f"accel_ext.{name}" for name in ("causal_lm", "trainers", "checkpoint", "data", "finetune"))]
+PUBLIC += ["accel_ext.finetune.dpo"]
 NOT_BUILT_BY_USERS = {"Step"}  # so the constructor is left out
 INTRODUCTION = """# API reference
 
@@ -45,116 +28,57 @@ class Entry(NamedTuple):
 
     name: str
     signature: str
-    docstring: str | None
+    docstring: str
 
 
-def path_of(module: str) -> Path:
-    path = ROOT.joinpath(*module.split("."))
-    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+def call(start: str, function: griffe.Function) -> str:
+    words: list[str] = []
+    for parameter in (p for p in function.parameters if p.name not in ("self", "cls")):
+        stars = {"variadic positional": "*", "variadic keyword": "**"}.get(parameter.kind.value, "")
+        if parameter.kind.value == "keyword-only" and not any(word.startswith("*") for word in words):
+            words.append("*")
+        default = parameter.default
+        if isinstance(default, griffe.ExprCall) and str(default.function) == "_option":  # a field of `Options`
+            default = default.arguments[0]
+        words.append(f"{stars}{parameter.name}: {parameter.annotation}" + f" = {default}" * bool(default and not stars))
+    line = f"{start}({', '.join(words)})"
+    return line if len(line) <= 90 else "\n".join([f"{start}(", *(f"    {word}," for word in words), ")"])
 
 
-@functools.cache
-def parse(module: str) -> ast.Module:
-    return ast.parse(path_of(module).read_text())
+def signature(name: str, item: griffe.Object) -> str:
+    if item.is_function:
+        is_context = any(str(decorator.value).endswith("contextmanager") for decorator in item.decorators)
+        return f"{call(name, item)} -> {str(item.returns).replace('Iterator', 'ContextManager', is_context)}"
+    if item.is_class:
+        lines = [f"class {name}({', '.join(map(str, item.bases))})".removesuffix("()")]
+        if "__init__" in item.members and name not in NOT_BUILT_BY_USERS:
+            lines = [*(lines if item.bases else []), call(name, item["__init__"])]
+        return "\n".join(lines)
+    if "property" in item.labels:
+        return f"{name}: {item.annotation}"
+    return f"{name} = {item.value}" if isinstance(item.value, str) else name
 
 
-def find(module: str, name: str) -> tuple[str, ast.stmt] | None:
-    """The module and the statement that define a name, or `None` if it comes from another library."""
-    for node in parse(module).body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            return module, node
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-            return module, node
-    package = module if path_of(module).stem == "__init__" else module.rpartition(".")[0]
-    for statement in ast.walk(parse(module)):
-        if isinstance(statement, ast.ImportFrom) and statement.level:
-            source = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-            for alias in statement.names:
-                if (alias.asname or alias.name) == name:
-                    return find(source, alias.name)
-    return None
+def entry(name: str, item: griffe.Object) -> Entry:
+    code = signature(name, item)
+    return Entry(name, code if '"' in code else code.replace("'", '"'), item.docstring.value if item.docstring else "")
 
 
-def spelled(node: ast.expr) -> str:
-    """Its code, with double quotes as in the source."""
-    code = ast.unparse(node)
-    return code if '"' in code else code.replace("'", '"')
+def entries(module: griffe.Module) -> Iterator[Entry]:
+    """Yield each exported name and its public methods. An override with no docstring of its own is left out."""
+    for name in module.exports:
+        yield entry(name, item := module[name].final_target if module[name].is_alias else module[name])
+        inherited = {method for base in item.mro() for method in base.members} if item.is_class else set()
+        for method, member in sorted(item.members.items(), key=lambda pair: pair[1].lineno or 0):
+            is_public = method == "__call__" or not method.startswith("_")
+            is_described = member.docstring or method not in inherited
+            if is_public and is_described and (member.is_function or "property" in member.labels):
+                yield entry(f"{name}.{method}", member)
 
 
-def parameter(name: str, annotation: ast.expr | None, default: ast.expr | None = None) -> str:
-    if isinstance(default, ast.Call) and spelled(default.func) == "_option":  # a field of `Options`
-        default = default.args[0]
-    return name + (f": {spelled(annotation)}" if annotation else "") + (f" = {spelled(default)}" if default else "")
-
-
-def parameters_of(function: ast.FunctionDef) -> list[str]:
-    given = function.args
-    positional = [*given.posonlyargs, *given.args]
-    defaults = [*[None] * (len(positional) - len(given.defaults)), *given.defaults]
-    found = [parameter(a.arg, a.annotation, default) for a, default in zip(positional, defaults, strict=True)]
-    if given.vararg or given.kwonlyargs:
-        found.append(parameter(f"*{given.vararg.arg}", given.vararg.annotation) if given.vararg else "*")
-    found += [parameter(a.arg, a.annotation, d) for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True)]
-    if given.kwarg:
-        found.append(parameter(f"**{given.kwarg.arg}", given.kwarg.annotation))
-    return [text for text in found if text not in ("self", "cls")]
-
-
-def signature(start: str, parameters: list[str], end: str = "") -> str:
-    line = f"{start}({', '.join(parameters)}){end}"
-    return line if len(line) <= 100 else "\n".join([f"{start}(", *(f"    {p}," for p in parameters), f"){end}"])
-
-
-def function_entry(name: str, node: ast.FunctionDef) -> Entry:
-    decorators, returns = set(map(spelled, node.decorator_list)), spelled(node.returns) if node.returns else "Any"
-    if decorators & {"property", "functools.cached_property"}:
-        return Entry(name, f"{name}: {returns}", ast.get_docstring(node))
-    if any(decorator.endswith("contextmanager") for decorator in decorators):
-        returns = returns.replace("Iterator", "ContextManager", 1)
-    return Entry(name, signature(name, parameters_of(node), f" -> {returns}"), ast.get_docstring(node))
-
-
-def methods_of(node: ast.stmt) -> dict[str, ast.FunctionDef]:
-    return {child.name: child for child in ast.iter_child_nodes(node) if isinstance(child, ast.FunctionDef)}
-
-
-def class_entries(name: str, module: str, node: ast.ClassDef) -> Iterator[Entry]:
-    methods = methods_of(node)
-    annotated = (f for f in node.body if isinstance(f, ast.AnnAssign) and "ClassVar" not in spelled(f.annotation))
-    fields = [parameter(spelled(f.target), f.annotation, f.value) for f in annotated]
-    parameters = parameters_of(methods["__init__"]) if "__init__" in methods else fields
-    lines = [signature(f"class {name}", list(map(spelled, node.bases))).removesuffix("()")]
-    if parameters and name not in NOT_BUILT_BY_USERS:
-        lines = [*(lines if node.bases else []), signature(name, parameters)]
-    yield Entry(name, "\n".join(lines), ast.get_docstring(node))
-
-    bases = filter(None, (find(module, spelled(base)) for base in node.bases))
-    inherited = {method for _, base in bases for method in methods_of(base)}
-    for method, definition in methods.items():
-        is_public = method == "__call__" or not method.startswith("_")
-        if is_public and (method not in inherited or ast.get_docstring(definition)):
-            yield function_entry(f"{name}.{method}", definition)
-
-
-def constant_entry(name: str, module: str, node: ast.Assign) -> Entry:
-    """A constant's docstring is the string on the line after it."""
-    body = parse(module).body
-    docstring = ast.get_docstring(ast.Module(body[body.index(node) + 1 :], []))
-    return Entry(name, f"{name} = {spelled(node.value)}" if isinstance(node.value, ast.Constant) else name, docstring)
-
-
-def entries(module: str) -> Iterator[Entry]:
-    exported = find(module, "__all__")
-    for name in PUBLIC[module] or ast.literal_eval(exported[1].value):
-        match find(module, name):
-            case home, ast.ClassDef() as node:
-                yield from class_entries(name, home, node)
-            case _, ast.FunctionDef() as node:
-                yield function_entry(name, node)
-            case home, ast.Assign() as node:
-                yield constant_entry(name, home, node)
-            case _:
-                raise LookupError(f"{module} neither defines {name} nor imports it from this package.")
+def public_modules() -> list[griffe.Module]:
+    package = griffe.load("accel_ext", search_paths=[ROOT], allow_inspection=False)
+    return [package.modules_collection[name] for name in PUBLIC]
 
 
 def as_markdown(docstring: str) -> str:
@@ -167,18 +91,17 @@ def as_markdown(docstring: str) -> str:
     return re.sub(r"^(Args|Attributes):\n((?:    .*\n?)+)", as_list, docstring, flags=re.MULTILINE)
 
 
-def render() -> str:
+def render(modules: list[griffe.Module]) -> str:
     contents, parts = ["| module | names |", "|---|---|"], []
-    for module in PUBLIC:
-        listed = list(entries(module))
-        links = (f"[`{entry.name}`](#{entry.name.lower()})" for entry in listed if "." not in entry.name)
-        contents.append(f"| `{module}` | {', '.join(links)} |")
-        parts += [f"## `{module}`", ast.get_docstring(parse(module)) or ""]
-        for name, code, docstring in listed:
+    for module in modules:
+        links = (f"[`{name}`](#{name.lower()})" for name in module.exports)
+        contents.append(f"| `{module.path}` | {', '.join(links)} |")
+        parts += [f"## `{module.path}`", module.docstring.value]
+        for name, code, docstring in entries(module):
             level = "####" if "." in name else "###"
-            parts += [f"{level} `{name}`", f"```python\n{code}\n```", as_markdown(docstring or "")]
+            parts += [f"{level} `{name}`", f"```python\n{code}\n```", as_markdown(docstring)]
     return "\n\n".join(filter(None, [INTRODUCTION, "\n".join(contents), *parts])) + "\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render())
+    PAGE.write_text(render(public_modules()))

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from accel_ext.step.compiler import Compiler
+from accel_ext.compile.compiler import Compiler
 from tests.support import reset_accelerate
 
 gc.set_threshold(10_000)  # tracing makes so many objects that the default of 700 slows it

@@ -56,18 +56,9 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_api_reference_is_up_to_date():
-    assert make_api.PAGE.read_text() == make_api.render(), "Run `make api`."
-
-
-@pytest.mark.parametrize("module", make_api.PUBLIC)
-def test_the_api_reference_has_every_public_name(module):
-    """The generator reads the source, so this compares it with what an import gives."""
-    imported, listed = importlib.import_module(module), {entry.name for entry in make_api.entries(module)}
-    names = make_api.PUBLIC[module] or imported.__all__
-    assert {name for name in listed if "." not in name} == {name for name in names if hasattr(imported, name)}
-
-
-@pytest.mark.parametrize("module", make_api.PUBLIC)
-def test_every_public_name_and_method_has_a_docstring(module):
-    assert [entry.name for entry in make_api.entries(module) if not entry.docstring] == []
+def test_the_api_reference_is_up_to_date_and_describes_everything():
+    modules = make_api.public_modules()
+    assert make_api.PAGE.read_text() == make_api.render(modules), "Run `make api`."
+    assert [entry.name for module in modules for entry in make_api.entries(module) if not entry.docstring] == []
+    for module in modules:  # The page is made from the source, which must agree with what an import gives.
+        assert all(hasattr(importlib.import_module(module.path), name) for name in module.exports)

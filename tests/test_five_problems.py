@@ -9,7 +9,7 @@ from accelerate.utils import GradScalerKwargs
 
 from accel_ext import Accelerator, WeightedLoss
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from tests.support import (
     CAPTURE,
     EAGER,

@@ -29,3 +29,8 @@ def test_installed_from_a_git_url(tmp_path):
         [*launch, "-m", "accel_ext.recipes.clm", "--help"], cwd=tmp_path, env=environment, text=True
     )
     assert "--model_name_or_path" in usage
+
+
+def test_the_core_does_not_import_transformers_models():
+    code = "import accel_ext, sys; assert 'transformers.modeling_utils' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

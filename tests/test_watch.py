@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from accel_ext.watch.tables import DictWatch, TensorLists
+from accel_ext.capture.watch.tables import DictWatch, TensorLists
 
 
 def test_dict_watch_reports_a_write_once():

@@ -11,22 +11,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._swap import swapped
-from .._transfer import upload
-from ..errors import CaptureError
-from ..step.types import StepStats
-from ..watch.change import Change
-from . import inputs, location
-from .audit import PASS_IT_IN, Audit, CompiledAudit, Hazard
-from .backend import Backend, Function, RecordingFailed
-from .check import Reading
-from .cuda import CudaGraphs
+from accel_ext._swap import swapped
+from accel_ext._transfer import upload
+from accel_ext.errors import CaptureError
+from accel_ext.types import StepStats
+
+from . import inputs
+from .audit import location
+from .audit.hazards import PASS_IT_IN, Audit, CompiledAudit, Hazard
+from .audit.snapshot import Snapshot, Writes
+from .backends.base import Backend, Function, RecordingFailed
+from .backends.cuda import CudaGraphs
+from .backends.tape import Tape
+from .replay_check import Reading
 from .runner import Runner
-from .snapshot import Snapshot, Writes
-from .tape import Tape
+from .watch.change import Change
 
 MAX_SIGNATURES = 16
-_MAX_RAGGED_SIGNATURES = 256  # they come from a ladder of sizes, so there are few in any case
+_MAX_RAGGED_SIGNATURES = 256  # they come in bucket sizes, so there are few in any case
 _WARM_UP_STEPS = 2  # that agree with each other
 _MAX_DISAGREEMENTS = 2  # one is allowed, for a cache that fills on the first call
 _CHECKS = 2  # of a graph: on the batch that it was recorded with, and on another, which shows a value that is baked in

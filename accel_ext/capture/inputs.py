@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _compat
+from accel_ext._private import torch_ops
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _SMALLEST_SIZE = 16
@@ -22,7 +22,7 @@ class Unrepeatable(Exception):
     """The batch holds something whose changes a graph could not follow."""
 
 
-def ladder(tokens: int) -> int:
+def bucket_size(tokens: int) -> int:
     """The next of a few sizes: four to each doubling, so that about 9% of a row is filler."""
     rung = max(8, (1 << (tokens - 1).bit_length()) // 8)
     return max(_SMALLEST_SIZE, -(-tokens // rung) * rung)
@@ -64,7 +64,7 @@ class _Seal:
     def _read(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], list[int]]:
         values = {name: x for name, x in batch.items() if name in self.layout.basis and x is not None}
         tensors = (x for _, x in sorted(values.items()) if isinstance(x, Tensor) and not x.is_inference())
-        versions = list(map(_compat.version_of, tensors))
+        versions = list(map(torch_ops.version_of, tensors))
         del values["input_ids"]  # which would then keep itself alive
         return values, versions
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from ..step.types import StepStats
-from ..watch.change import Change
+from accel_ext.types import StepStats
+
+from .watch.change import Change
 
 T = TypeVar("T")
 

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _compat
-from ..capture.inputs import ragged_length
-from ..check import sample
-from . import attention, chunked
-from .calling import Model, all_targets, checked, targets_of
-from .chunked import Head
-from .unpadding import for_the_model
+from accel_ext._private import torch_dynamo
+from accel_ext.capture.inputs import ragged_length
+from accel_ext.check import sample
+
+from .attention import masks
+from .head import chunked
+from .head.chunked import Head
+from .model.calling import Model, all_targets, checked, targets_of
+from .unpadding.batches import for_the_model
 
 
 @torch.compiler.disable  # it compiles its own kernels when a step does
@@ -35,7 +37,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     if (origins := inner.get("origins")) is not None:  # filler lands in the first column, and is 0
         values = torch.zeros_like(batch["labels"], dtype=values.dtype).index_put(origins.unbind(), values.flatten())
     if ragged_length(batch) is not None:
-        _compat.mark_length_dynamic(values, width)
+        torch_dynamo.mark_length_dynamic(values, width)
     return values
 
 
@@ -93,7 +95,7 @@ def _example_ends(batch: Mapping[str, Any]) -> Tensor | None:
     if "example_ends" in batch or batch.get("attention_mask") is not None:
         return batch.get("example_ends")
     if (positions := batch.get("position_ids")) is not None:
-        documents = attention.documents_of(positions.expand_as(batch["labels"]), None)
+        documents = masks.documents_of(positions.expand_as(batch["labels"]), None)
     elif (offsets := batch.get("cu_seq_lens_q")) is not None:
         return offsets[1:].long()
     elif batch.get("seq_idx") is not None:

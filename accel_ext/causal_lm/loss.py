@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..check.sample import IGNORED
-from ..step.context import Promises, promising
-from ..step.types import WeightedLoss
-from . import chunked
-from .calling import Model, all_targets, checked, inspect_model, targets_of
-from .chunked import Head
-from .unpadding import for_the_model, unpad_for_the_loss
+from accel_ext.check.sample import IGNORED
+from accel_ext.step.context import Promises, promising
+from accel_ext.types import WeightedLoss
+
+from .head import chunked
+from .head.chunked import Head
+from .model.calling import Model, all_targets, checked, inspect_model, targets_of
+from .unpadding.batches import for_the_model, unpad_for_the_loss
 
 
 def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
@@ -23,8 +24,8 @@ def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
 
     The answer is for rows of `tokens` tokens, or by default for rows of any length.
     """
-    able = inspect_model(model).able
-    return able.separates_documents and (tokens or math.inf) <= able.longest_packed_row
+    capabilities = inspect_model(model).capabilities
+    return capabilities.separates_documents and (tokens or math.inf) <= capabilities.longest_packed_row
 
 
 @promising(
@@ -65,7 +66,7 @@ def next_token_loss(
         logits, own = known.whole_logits(batch)
         loss = F.cross_entropy(logits.float(), targets) if own is None else own
         if divisor is not None:  # a term that the model adds is not divided
-            mean = loss if known.able.only_labels_count else F.cross_entropy(logits.float(), targets)
+            mean = loss if known.capabilities.only_labels_count else F.cross_entropy(logits.float(), targets)
             loss = mean * (count / whole) + (loss - mean)
         loss, correct = torch.where(weight > 0, loss, 0.0), (logits.argmax(dim=1) == targets).sum()
         if entropy:

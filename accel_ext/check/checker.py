@@ -5,8 +5,9 @@ from typing import Protocol
 
 import torch
 
-from ..errors import in_one_line
-from ..fast_paths import PLAIN, CannotCheck, FastPath
+from accel_ext.errors import in_one_line
+from accel_ext.fast_paths import PLAIN, CannotCheck, FastPath
+
 from .comparison import TOLERANCES, Comparison, Measurement
 from .search import at_fault
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Set
 
-from ..fast_paths import FastPath
+from accel_ext.fast_paths import FastPath
 
 
 def at_fault(suspects: Set[FastPath], works_without: Callable[[frozenset[FastPath]], bool]) -> frozenset[FastPath]:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import CheckpointError
-from ..precision import quantised
-from ..precision.policy import name_some
+from accel_ext.errors import CheckpointError
+from accel_ext.precision.layers import quantised
+from accel_ext.precision.policy import name_some
+
 from . import preflight
 
 _FILE = "quantised_base.pt"

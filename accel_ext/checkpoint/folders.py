@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+from accel_ext.errors import CheckpointError
 
 FORMAT_VERSION = 2
 """The version of the checkpoint format that `save_state` writes. `load_state` refuses a newer one."""

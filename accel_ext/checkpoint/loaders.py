@@ -8,7 +8,8 @@ import accelerate
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 
-from .. import _compat
+from accel_ext._private import hf_accelerate
+
 from .random_state import get_random_state, set_random_state
 
 
@@ -63,7 +64,7 @@ _TRACKING = {base: _tracking(base) for base in (DataLoaderShard, DataLoaderDispa
 
 def track(loader: Any) -> Any:
     if type(loader) in _TRACKING and not loader.use_stateful_dataloader:
-        _compat.retype_loader(loader, _TRACKING[type(loader)])
+        hf_accelerate.retype_loader(loader, _TRACKING[type(loader)])
         loader.position = _Position()
     return loader
 

@@ -10,8 +10,8 @@ from accelerate.utils.other import TORCH_SAFE_GLOBALS
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..errors import CheckpointError
-from ..precision.policy import name_some
+from accel_ext.errors import CheckpointError
+from accel_ext.precision.policy import name_some
 
 # What the index of a torch.distributed.checkpoint folder is made of. torch reads it with plain pickle.
 _INDEX_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from ..precision.manager import parameters_of
+from accel_ext._private import torch_ops
+from accel_ext.precision.manager import parameters_of
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def local_weights(model: nn.Module) -> dict[str, Tensor]:
 def local_state(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> dict[str, Any]:
     return {
         "models": [local_weights(model) for model in models],
-        "optimizers": [_compat.tree_map_only(Tensor, _local, optimizer.state_dict()) for optimizer in optimizers],
+        "optimizers": [torch_ops.tree_map_only(Tensor, _local, optimizer.state_dict()) for optimizer in optimizers],
     }
 
 

@@ -13,13 +13,14 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
-from .. import _compat
-from .._swap import swapped
-from ..distributed import all_or_none
-from ..errors import CheckpointError
-from ..optim.loop import StockLoop
-from ..precision.manager import parameters_of
-from ..step.arguments import foreign_engine
+from accel_ext._private import hf_accelerate
+from accel_ext._swap import swapped
+from accel_ext.distributed import all_or_none
+from accel_ext.errors import CheckpointError
+from accel_ext.optim.loop import StockLoop
+from accel_ext.precision.manager import parameters_of
+from accel_ext.step.arguments import foreign_engine
+
 from . import bases, folders, loaders, preflight, shards
 from .steps import StepRegistry
 from .weights import unshare_storage
@@ -42,7 +43,7 @@ class Checkpointer:
         self.registry = StepRegistry()
 
     def _prepared(self, kind: str) -> list[Any]:
-        return _compat.prepared(self._accelerator, kind)
+        return hf_accelerate.prepared(self._accelerator, kind)
 
     def _rank_file(self, folder: Path) -> Path:
         return folder / f"accel_ext_rank_{self._accelerator.process_index}.pt"
@@ -233,7 +234,7 @@ class Checkpointer:
             if strict:
                 bases.check(folder, models, samples)
             with bases.left_out(models, samples):
-                preflight.check_models(folder, models, strict, _compat.has_load_hooks(accelerator))
+                preflight.check_models(folder, models, strict, hf_accelerate.has_load_hooks(accelerator))
             for index, optimizer in enumerate(optimizers):
                 saved = preflight.read(preflight.numbered(folder, "optimizer", index, ".bin"))
                 preflight.check_optimizer(folder, saved, optimizer)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _compat
-from ..step.step import Step
+from accel_ext._private import hf_accelerate
+from accel_ext.step.step import Step
 
 
 def _alive(references: list[Any]) -> list[Any]:
@@ -43,7 +43,7 @@ class StepRegistry:
         if self._unclaimed["steps"]:
             step.load_state_dict(self._unclaimed["steps"].pop(0))
         for scheduler in step.schedulers:
-            is_plain = hasattr(scheduler, "state_dict") and not _compat.is_prepared(scheduler)
+            is_plain = hasattr(scheduler, "state_dict") and not hf_accelerate.is_prepared(scheduler)
             if is_plain and scheduler not in _alive(self._schedulers):
                 self._schedulers.append(weakref.ref(scheduler))
                 if self._unclaimed["schedulers"]:

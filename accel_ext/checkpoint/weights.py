@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..optim.flat import standalone
+from accel_ext.optim.buffers.flat import standalone
 
 
 def master_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -4,13 +4,13 @@ A `Source` gives documents, an `Encoder` makes them tokens, `Splits` lays those 
 the rows out as batches.
 """
 
-from .columns import NAMES as COLUMN_NAMES
+from .batch.loader import Loader, Position, Update
+from .batch.splits import Splits
+from .chat.stops import stop_tokens
 from .errors import DataError
-from .loading import Loader, Position, Update
+from .records.columns import NAMES as COLUMN_NAMES
 from .sources import Files, PythonDocs, Source, open_dataset
-from .splits import Splits
-from .stops import stop_tokens
-from .tokenizing import Encoder
+from .store.tokenizing import Encoder
 
 __all__ = [
     "COLUMN_NAMES",

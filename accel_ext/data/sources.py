@@ -11,14 +11,14 @@ from typing import Any, Self
 
 from accel_ext.errors import brief
 
-from .columns import Cells, Columns
-from .documents import Document, Text
 from .errors import DataError
-from .files import find_files, format_of, is_gzipped, is_held_out
-from .layouts import to_document
-from .parts import unwrapped
-from .preferences import to_pair
-from .readers import Record, read_records, read_text
+from .read.files import find_files, format_of, is_gzipped, is_held_out
+from .read.readers import Record, read_records, read_text
+from .records.columns import Cells, Columns
+from .records.documents import Document, Text
+from .records.layouts import to_document
+from .records.parts import unwrapped
+from .records.preferences import to_pair
 from .tally import Tally
 
 _ROWS_TO_FIND_A_COLUMN = 100

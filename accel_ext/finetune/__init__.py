@@ -1,11 +1,11 @@
 """What a recipe is made of: `Options`, a `Job` and its `Training`."""
 
+from .config.launch import make_accelerator
+from .config.options import Options
+from .config.parsing import parse_as, parse_options
 from .failures import exit_status
 from .job import Job
-from .launch import make_accelerator
 from .merge_only import export_adapter
-from .options import Options
-from .parsing import parse_as, parse_options
 from .training import Training
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import Any
 
 from accelerate import PartialState
 
-from ..distributed import all_or_none
+from accel_ext.distributed import all_or_none
 
 
 class RecipeError(Exception):

@@ -5,19 +5,19 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from safetensors import SafetensorError
+from transformers import PreTrainedConfig
 
+from accel_ext import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
+from accel_ext.data import DataError
 from accel_ext.errors import brief
+from accel_ext.precision.layout import is_out_of_memory
 
-from .. import Accelerator, CaptureError, CheckpointError, DivergenceError, PrecisionError
-from ..data import DataError
-from ..precision.layout import is_out_of_memory
+from .config.options import Options
 from .errors import RecipeError
-from .fitting import Fitting
-from .options import Options
-from .output import held_folders
+from .report.memory_advice import Fitting
+from .run.output import held_folders
 
 # The last two are a full disk, or a folder that cannot be written to.
 _EXPECTED = (
@@ -47,7 +47,7 @@ def exit_status(run: Callable[[], int]) -> int:
 
 
 @contextmanager
-def memory_advice(accelerator: Accelerator, options: Options, config: Any) -> Iterator[None]:
+def memory_advice(accelerator: Accelerator, options: Options, config: PreTrainedConfig) -> Iterator[None]:
     """Follow an out-of-memory error with the options that would fit."""
     try:
         yield

@@ -9,16 +9,16 @@ import torch
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import load_file
 
+from accel_ext import DivergenceError
 from accel_ext.errors import brief
+from accel_ext.precision.policy import AUTOCAST_DTYPES
 
-from .. import DivergenceError
-from ..precision.policy import AUTOCAST_DTYPES
 from .errors import RecipeError, on_main
-from .evaluation import Evaluator
-from .export import ADAPTER_WEIGHTS
-from .exported_model import ExportedModel
+from .export.exported_model import ExportedModel
+from .export.exporter import ADAPTER_WEIGHTS
 from .job import Job
-from .trained import gathered, put_back, trained_weights
+from .model.trained_weights import gathered, put_back, trained_weights
+from .run.evaluation import Evaluator
 
 _NOTICEABLE = 0.1  # the share of what training gained on the held-out loss that rounding to the nearest may lose
 

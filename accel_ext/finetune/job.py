@@ -11,24 +11,29 @@ from accelerate.utils import broadcast_object_list, set_seed
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
-from .. import Accelerator
-from ..causal_lm import enable_activation_checkpointing
-from ..checkpoint import preflight
-from . import export_checks, failures, inputs, models, optimizing, summary
-from .adapter_files import refuse_the_demonstration
-from .adapting import adapt
-from .base_files import find
-from .cautions import cautions
-from .defaults import step_modes
-from .export import Exporter
-from .fitting import Fitting
-from .options import Options
-from .output import choose_output
-from .released import saved_settings
-from .state import BASE, UNTRAINED, RunState, Settings
-from .stopping import trained_stops
-from .untrained_tokens import untrained_tokens
-from .vocabulary import ROWS
+from accel_ext import Accelerator
+from accel_ext.causal_lm import enable_activation_checkpointing
+from accel_ext.checkpoint import preflight
+
+from . import failures
+from .config.adapter_files import refuse_the_demonstration
+from .config.defaults import step_modes
+from .config.migrations import saved_settings
+from .config.options import Options
+from .export import disk_space
+from .export.base_files import find
+from .export.exporter import Exporter
+from .model import models
+from .model.adapting import adapt
+from .model.stopping import trained_stops
+from .model.untrained_tokens import untrained_tokens
+from .model.vocabulary import ROWS
+from .report import summary
+from .report.memory_advice import Fitting
+from .report.notes import notes_on_the_run
+from .run import inputs, optimizing
+from .run.output import choose_output
+from .run.state import BASE, UNTRAINED, RunState, Settings
 
 
 class Job:
@@ -56,7 +61,7 @@ class Job:
         self.exporter.follow(self.skeleton, self._untrained)
         self.exporter.rehearse(self.stops())
         if not options.dry_run:  # which may be made for another machine
-            export_checks.refuse(self._shortages())
+            disk_space.refuse(self._shortages())
         self.notes: list[str] = []
 
     def _skeleton(self) -> nn.Module:
@@ -95,10 +100,12 @@ class Job:
         return summary.describe_example(self.data, self.tokenizer, self.options.seed)
 
     def _shortages(self) -> Iterator[str]:
-        return export_checks.shortages(self.options, self.exporter, self.output.folder, self.updates)
+        return disk_space.shortages(self.options, self.exporter, self.output.folder, self.updates)
 
     def _notes_on(self, model: nn.Module) -> list[str]:
-        return [summary.labelled("note", note) for note in cautions(self.options, self.data, model, self.tokenizer)]
+        return [
+            summary.labelled("note", note) for note in notes_on_the_run(self.options, self.data, model, self.tokenizer)
+        ]
 
     def dry_run(self) -> int:
         """Print the data, one example and the memory plan. Returns the exit status."""

@@ -2,17 +2,19 @@
 
 import torch
 
-from .. import Accelerator
-from ..data import stop_tokens
-from . import export_checks, models
-from .adapter_files import refuse_the_demonstration
-from .adapting import adapt
+from accel_ext import Accelerator
+from accel_ext.data import stop_tokens
+
+from .config.adapter_files import refuse_the_demonstration
+from .config.options import Options
 from .errors import RecipeError
-from .export import Exporter
-from .options import Options
-from .output import choose_output
-from .results import write_json
-from .summary import labelled
+from .export import disk_space
+from .export.exporter import Exporter
+from .model import models
+from .model.adapting import adapt
+from .report.results import write_json
+from .report.summary import labelled
+from .run.output import choose_output
 
 
 def export_adapter(options: Options, accelerator: Accelerator) -> int:
@@ -33,7 +35,7 @@ def export_adapter(options: Options, accelerator: Accelerator) -> int:
         size = f"{exporter.size() / 2**30:.3g} GiB"
         accelerator.print(labelled("export", f"with no data, nothing is trained, and {size} of weights are written"))
         return 0
-    export_checks.refuse(export_checks.shortages(options, exporter, output.folder, updates=0))
+    disk_space.refuse(disk_space.shortages(options, exporter, output.folder, updates=0))
     output.begin()
     accelerator.state.destroy_process_group()
     if accelerator.is_main_process:

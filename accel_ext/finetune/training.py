@@ -13,29 +13,29 @@ import torch
 from accelerate.utils import set_seed
 from torch import nn
 
+from accel_ext import DivergenceError, Step, StepOutput
+from accel_ext.causal_lm import causal_lm_loss
+from accel_ext.checkpoint import preflight
+from accel_ext.checkpoint.random_state import get_random_state, set_random_state
+from accel_ext.data import Update
+from accel_ext.data.batch.loader import Batch
 from accel_ext.errors import brief
+from accel_ext.step.context import current_step
+from accel_ext.types import LossFunction
 
-from .. import DivergenceError, Step, StepOutput
-from ..causal_lm import causal_lm_loss
-from ..checkpoint import preflight
-from ..checkpoint.random_state import get_random_state, set_random_state
-from ..data import Update
-from ..data.loading import Batch
-from ..step.context import current_step
-from ..step.types import LossFunction
-from . import summary
+from .checkpoints import Checkpoints
+from .config.launch import tracking
 from .errors import RecipeError, on_main
-from .evaluation import Evaluator
 from .finishing import export_and_measure
-from .hardware import flops_per_token
 from .job import Job
-from .launch import tracking
-from .optimizing import refresh_rates
-from .progress import Progress, to_json
-from .results import check_converged, write_results
-from .saving import Checkpoints
-from .signals import Stopped, StopRequest
-from .state import RunState
+from .report import summary
+from .report.hardware import flops_per_token
+from .report.progress import Progress, to_json
+from .report.results import check_converged, write_results
+from .run.evaluation import Evaluator
+from .run.optimizing import refresh_rates
+from .run.signals import Stopped, StopRequest
+from .run.state import RunState
 
 
 class _Batches(list[Batch]):

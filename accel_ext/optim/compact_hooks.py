@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..errors import PrecisionError
-from ..precision import compact
-from ..precision.manager import parameters_of
-from . import int8
+from accel_ext._private import torch_optim
+from accel_ext.errors import PrecisionError
+from accel_ext.precision import compact
+from accel_ext.precision.manager import parameters_of
+
+from .buffers import int8
 
 REMAINDER = "remainder"
 
@@ -35,7 +36,7 @@ def _widen_moments(_: Optimizer, saved: dict[str, Any]) -> None:
 
 def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
     """Each remainder that a state dict brings is added to `restored`."""
-    if refuse_plain_step in _compat.step_hooks(optimizer):
+    if refuse_plain_step in torch_optim.step_hooks(optimizer):
         return
     withheld: dict[torch.Tensor, dict[str, Any]] = {}
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from ..errors import DivergenceError
+from accel_ext._private import torch_ops
+from accel_ext.errors import DivergenceError
+
 from .scale import LossScale
 
 MAX_SKIPS = 25  # in a row; finding the scale from its default of 65536 takes at most 16
@@ -16,7 +17,7 @@ MIN_SCALE = 2.0**-14  # below this, fp16 gradients of ordinary size are flushed 
 
 
 def _is_bad(tree: Any) -> Tensor | None:
-    tensors = [x.detach() for x in _compat.tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
+    tensors = [x.detach() for x in torch_ops.tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
     return torch.stack([(~x.isfinite()).any().cpu() for x in tensors]).any() if tensors else None
 
 

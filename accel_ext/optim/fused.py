@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..precision import compact
-from ..watch.tables import DictWatch
-from . import int8
-from .gradients import Compile, FlatGradients, compiled, flags_of, mask_of
+from accel_ext._private import torch_dynamo, torch_optim
+from accel_ext.capture.watch.tables import DictWatch
+from accel_ext.precision import compact
+
+from .buffers import int8
+from .buffers.gradients import Compile, FlatGradients, compiled, flags_of, mask_of
+from .buffers.moments import Moments, moments_for
 from .hyperparameters import Hyperparameters
-from .moments import Moments, moments_for
 from .rules import Buffers, Rule
 
 
@@ -101,7 +102,7 @@ class FusedUpdate:
 
     def publish(self, updated: int) -> None:
         """Show in `optimizer.state` the parameters that have now had an update. The others have none, as in torch."""
-        _compat.mark_optimizer_stepped(self._optimizer)
+        torch_optim.mark_optimizer_stepped(self._optimizer)
         new = updated & ~self._published
         if not new or not self._rule.moments:
             return
@@ -121,5 +122,5 @@ class FusedUpdate:
             is_one_pass = compile is not None and moments.compiles_to_one_pass(table.device)
             for piece in (buffers,) if is_one_pass else starmap(Buffers, self._layout.pieces(*buffers)):
                 if compile is not None:
-                    _compat.mark_rows_dynamic(*piece.tensors())
+                    torch_dynamo.mark_rows_dynamic(*piece.tensors())
                 kernel(self._rule, piece, table, moments, clear)

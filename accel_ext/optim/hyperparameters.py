@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _transfer
+from accel_ext import _transfer
+
 from .rules import Rule, rule_of
 
 _rate_of = itemgetter("lr")

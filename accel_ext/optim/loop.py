@@ -9,12 +9,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from .. import _compat
-from ..errors import PrecisionError
-from ..precision.manager import PrecisionManager, parameters_of
-from ..precision.policy import HALF_DTYPES, name_some
+from accel_ext._private import hf_accelerate
+from accel_ext.errors import PrecisionError
+from accel_ext.precision.manager import PrecisionManager, parameters_of
+from accel_ext.precision.policy import HALF_DTYPES, name_some
+
+from .buffers.gradients import Compile, FlatGradients
 from .divergence import NonFiniteTracer, SkipCounter
-from .gradients import Compile, FlatGradients
 from .prepared import PreparedOptimizer
 from .reducer import Reducer
 from .scale import DynamicScale, LossScale, gradients_of, loss_scale
@@ -56,7 +57,7 @@ class StockLoop:
 
     @property
     def optimizers(self) -> list[PreparedOptimizer]:
-        return [o for o in _compat.prepared(self._accelerator, "optimizers") if isinstance(o, PreparedOptimizer)]
+        return [o for o in hf_accelerate.prepared(self._accelerator, "optimizers") if isinstance(o, PreparedOptimizer)]
 
     @property
     def has_compact(self) -> bool:
@@ -213,7 +214,7 @@ class StockLoop:
         finding = tracer.finish(self.precision.autocast_dtype) if tracer else ""
         self.skips.record(overflow != 0, scale, self.scale, lambda: finding)
         if overflow and self.skips.is_hopeless(scale, more_skips=1):
-            self._tracer = NonFiniteTracer(_compat.prepared(self._accelerator, "models"))
+            self._tracer = NonFiniteTracer(hf_accelerate.prepared(self._accelerator, "models"))
 
     def _refuse_dropped(self, optimizer: PreparedOptimizer) -> None:
         if not self.dropped or gradients_of(optimizer) or self.dropped.isdisjoint(parameters_of([optimizer])):
@@ -249,7 +250,7 @@ class StockLoop:
             raise ValueError(WRONG_MODEL)
         # A head or embedding replaced after the optimizer was built leaves it holding the old one.
         if any(p.requires_grad and p not in reached for p in strays):
-            trained = set(parameters_of(_compat.prepared(self._accelerator, "optimizers")))
+            trained = set(parameters_of(hf_accelerate.prepared(self._accelerator, "optimizers")))
             if missed := [name for p, name in names.items() if p.requires_grad and p not in trained]:
                 warnings.warn(
                     f"No optimizer holds {name_some(missed)}, while one holds weights that are in no prepared model. "

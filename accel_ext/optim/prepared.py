@@ -7,11 +7,12 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..errors import PrecisionError
-from ..precision import compact
-from ..precision.manager import parameters_of
-from ..precision.policy import HALF_DTYPES
+from accel_ext._private import hf_accelerate
+from accel_ext.errors import PrecisionError
+from accel_ext.precision import compact
+from accel_ext.precision.manager import parameters_of
+from accel_ext.precision.policy import HALF_DTYPES
+
 from . import compact_hooks
 from .store import Store, why_not_compact
 
@@ -75,7 +76,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
         return super().step_was_skipped
 
     def set_skipped(self, skipped: Tensor | bool) -> None:
-        _compat.set_step_was_skipped(self, skipped)
+        hf_accelerate.set_step_was_skipped(self, skipped)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

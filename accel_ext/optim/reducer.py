@@ -11,9 +11,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _compat
-from .._transfer import upload
-from .gradients import FlatGradients, ShardedGradients, flags_of, mask_of
+from accel_ext._private import torch_nn
+from accel_ext._transfer import upload
+
+from .buffers.gradients import FlatGradients, ShardedGradients, flags_of, mask_of
 from .store import Store
 
 _VOTES = 8
@@ -110,7 +111,7 @@ class AllReducer(Reducer):
                 "processes. They cannot be taken back, so resume from a checkpoint."
             )
         if self._ddp is not None:
-            _compat.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
+            torch_nn.release_ddp_reducer(self._ddp, self._accelerator.ddp_handler)
         return contextlib.nullcontext()
 
     def maximum(self, value: Tensor) -> None:
@@ -170,7 +171,7 @@ class AllReducer(Reducer):
 
     def after_update(self) -> None:
         if self._ddp is not None:
-            _compat.broadcast_ddp_buffers(self._ddp)
+            torch_nn.broadcast_ddp_buffers(self._ddp)
 
 
 class ShardedReducer(AllReducer):
@@ -188,7 +189,7 @@ class ShardedReducer(AllReducer):
 
     def abandon(self) -> None:
         super().abandon()
-        _compat.drop_unreduced_gradients(self._model)
+        torch_nn.drop_unreduced_gradients(self._model)
 
 
 def reducer_for(accelerator: Accelerator, model: nn.Module, ddp: DistributedDataParallel | None) -> Reducer:

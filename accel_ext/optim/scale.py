@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..precision.manager import parameters_of
+from accel_ext._private import torch_optim
+from accel_ext.precision.manager import parameters_of
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
@@ -82,14 +82,14 @@ class DynamicScale(LossScale):
     def __init__(self, device: torch.device, scaler: torch.amp.GradScaler) -> None:
         super().__init__(device)
         self._scaler = scaler
-        _compat.scaler_tensors(scaler, device)
+        torch_optim.scaler_tensors(scaler, device)
 
     @property
     def value(self) -> Tensor:
-        return _compat.scaler_tensors(self._scaler, self._device)[0]
+        return torch_optim.scaler_tensors(self._scaler, self._device)[0]
 
     def settings(self) -> Hashable:
-        return _compat.scaler_rule(self._scaler)
+        return torch_optim.scaler_rule(self._scaler)
 
     def reset(self) -> None:
         self._scaler.update(new_scale=1.0)
@@ -101,15 +101,15 @@ class DynamicScale(LossScale):
         return seed * latched
 
     def move(self, overflowed: Callable[[], Tensor], report: Tensor) -> None:
-        _compat.update_scale(self._scaler, overflowed())
+        torch_optim.update_scale(self._scaler, overflowed())
         report.copy_(self.value)
 
     def unscale(self, optimizer: Optimizer) -> None:
-        if _compat.scaler_stage(self._scaler, optimizer) == "READY":
+        if torch_optim.scaler_stage(self._scaler, optimizer) == "READY":
             self._scaler.unscale_(optimizer)
 
     def _flags(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
-        return [flag for optimizer in optimizers for flag in _compat.scaler_found_inf(self._scaler, optimizer)]
+        return [flag for optimizer in optimizers for flag in torch_optim.scaler_found_inf(self._scaler, optimizer)]
 
     def _overflow(self, optimizers: Sequence[Optimizer]) -> Tensor:
         return sum((flag.to(self._device) for flag in self._flags(optimizers)), torch.zeros_like(self.value))
@@ -130,14 +130,14 @@ class DynamicScale(LossScale):
         return torch.zeros_like(self.value)
 
     def mark_stepped(self, optimizer: Optimizer, overflow: Tensor) -> None:
-        _compat.scaler_record(self._scaler, optimizer, "STEPPED", overflow)
+        torch_optim.scaler_record(self._scaler, optimizer, "STEPPED", overflow)
 
     def has_stepped(self, optimizer: Optimizer) -> bool:
-        return _compat.scaler_stage(self._scaler, optimizer) == "STEPPED"
+        return torch_optim.scaler_stage(self._scaler, optimizer) == "STEPPED"
 
     @torch.no_grad()
     def finish_iteration(self, optimizers: Sequence[Optimizer]) -> Tensor | None:
-        stages = {optimizer: _compat.scaler_stage(self._scaler, optimizer) for optimizer in optimizers}
+        stages = {optimizer: torch_optim.scaler_stage(self._scaler, optimizer) for optimizer in optimizers}
         if all(stage == "READY" for stage in stages.values()):
             return None
         old_scale, overflow = self.value.clone(), None
@@ -150,7 +150,7 @@ class DynamicScale(LossScale):
                 factor = self.value / old_scale if stage == "READY" else self.value
                 for gradient in gradients_of(optimizer):
                     gradient.mul_(factor)
-                _compat.scaler_record(self._scaler, optimizer, "READY")
+                torch_optim.scaler_record(self._scaler, optimizer, "READY")
         return overflow
 
 

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from .. import _compat
-from ..errors import PrecisionError
-from ..precision import compact
-from ..precision.manager import parameters_of
-from ..precision.policy import HALF_DTYPES
-from ..watch.tables import TensorLists
-from . import int8
+from accel_ext._private import torch_optim
+from accel_ext.capture.watch.tables import TensorLists
+from accel_ext.errors import PrecisionError
+from accel_ext.precision import compact
+from accel_ext.precision.manager import parameters_of
+from accel_ext.precision.policy import HALF_DTYPES
+
+from .buffers import int8
+from .buffers.flat import hide_shared_storage_of, shared_addresses
+from .buffers.gradients import FlatGradients, ShardedGradients
 from .compact_hooks import refuse_plain_step
-from .flat import hide_shared_storage_of, shared_addresses
 from .fused import FusedUpdate
-from .gradients import FlatGradients, ShardedGradients
 from .rules import rule_of
 
 _params_of = itemgetter("params")
@@ -30,7 +31,7 @@ def why_not_fused(optimizer: Optimizer, kinds: tuple[type, ...] = (AdamW, Adam, 
         return f"{name} is not torch.optim's {' or '.join(kind.__name__ for kind in kinds)}"
     if rule_of(optimizer) is None:
         return f"{name} has amsgrad, maximize or differentiable set"
-    if any(hook is not refuse_plain_step for hook in _compat.step_hooks(optimizer)):
+    if any(hook is not refuse_plain_step for hook in torch_optim.step_hooks(optimizer)):
         return f"{name} has step hooks"
     return None
 
@@ -85,7 +86,7 @@ class Store:
         return (
             self._groups is not None
             and self._groups.are(list(map(_params_of, self.optimizer.param_groups)))
-            and self._hooks == len(_compat.step_hooks(self.optimizer))
+            and self._hooks == len(torch_optim.step_hooks(self.optimizer))
         )
 
     def _current_placement(self) -> list[tuple[int, torch.dtype]]:
@@ -124,7 +125,7 @@ class Store:
         if self.fused:
             hide_shared_storage_of(set(self.parameters), modules)
         self._groups = TensorLists(map(_params_of, self.optimizer.param_groups))
-        self._hooks, self._placement = len(_compat.step_hooks(self.optimizer)), self._current_placement()
+        self._hooks, self._placement = len(torch_optim.step_hooks(self.optimizer)), self._current_placement()
 
     def _find_obstacle(self) -> str | None:
         if self._sharded:
@@ -176,7 +177,7 @@ class Store:
         if self.fused is not None:
             return None if skipped else self.fused.publish(touched)
         if self.moments == "int8":  # it holds no trainable parameter yet
-            return _compat.mark_optimizer_stepped(self.optimizer)
+            return torch_optim.mark_optimizer_stepped(self.optimizer)
         if not skipped:
             self.gradients.show(touched)
             for parameter in self._sparse.intersection(self.parameters):

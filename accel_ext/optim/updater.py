@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .gradients import Compile, compiled
+from .buffers.gradients import Compile, compiled
 from .reducer import Reducer
 from .store import Store
 

@@ -1,6 +1,5 @@
 """Deciding the dtype of each weight of one model, and casting it in place."""
 
-import re
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,14 +8,14 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from ..errors import PrecisionError
+from accel_ext._private import hf_transformers, torch_ops
+from accel_ext.errors import PrecisionError
+
 from . import compact
-from .policy import HALF_DTYPES, PrecisionPolicy, name_some
-from .quantised import is_4bit, is_packed, is_quantised
+from .layers.quantised import is_4bit, is_packed, is_quantised
+from .policy import HALF_DTYPES, PrecisionPolicy, is_norm, name_some
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
-_NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
 
 
 class Why(StrEnum):
@@ -70,10 +69,6 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def is_norm(module: nn.Module) -> bool:
-    return isinstance(module, _compat.NORM_BASES) or any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__)
-
-
 def _layer_weights(module: nn.Module) -> list[Tensor]:
     """Those that autocast would cast anyway. Any other parameter may be a constant, such as a frequency."""
     own = dict(module.named_parameters(recurse=False))
@@ -99,13 +94,13 @@ def kept_modules(model: nn.Module, entry: str | nn.Module) -> list[nn.Module]:
 def _asked_for_by_model(model: nn.Module, dtype: torch.dtype) -> set[Tensor]:
     asked: set[Tensor] = set()
     for module in model.modules():
-        for pattern in _compat.modules_kept_in_fp32(module, dtype):
+        for pattern in hf_transformers.modules_kept_in_fp32(module, dtype):
             asked.update(p for name, p in module.named_parameters() if fnmatchcase(f".{name}.", f"*.{pattern}.*"))
     return asked
 
 
 def _overflows(parameter: Tensor, dtype: torch.dtype) -> bool:
-    if dtype != torch.float16 or parameter.dtype == dtype or not _compat.has_values(parameter):
+    if dtype != torch.float16 or parameter.dtype == dtype or not torch_ops.has_values(parameter):
         return False
     return parameter.numel() > 0 and max(abs(float(end)) for end in parameter.detach().aminmax()) > 65504
 
@@ -173,7 +168,7 @@ def decide(
 
 
 def _is_plain(parameter: Tensor) -> bool:
-    return type(parameter.data) is Tensor and _compat.has_values(parameter) and parameter.numel() > 0
+    return type(parameter.data) is Tensor and torch_ops.has_values(parameter) and parameter.numel() > 0
 
 
 def refuse_half_trainable(decisions: list[Decision], policy: PrecisionPolicy) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from accel_ext._private import cpython
 
 _PIECE = 1 << 22  # elements converted at a time, which bounds the fp32 temporaries
 _EXPONENT_BITS = 0x7F800000
@@ -51,7 +51,7 @@ class CompactParameter(nn.Parameter):
 
     def detach(self) -> Tensor:
         """`AveragedModel` reads a weight in this way, and has no hook through which it could be given the master."""
-        if not torch.compiler.is_compiling() and _compat.calling_module() == "torch.optim.swa_utils":
+        if not torch.compiler.is_compiling() and cpython.calling_module() == "torch.optim.swa_utils":
             return master_of(self, self.device)
         return Tensor.detach(self)
 

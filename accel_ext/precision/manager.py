@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..errors import PrecisionError
-from . import bridges, casting, compact, hub_kernels, layout, quantised, saving, writes
+from accel_ext._private import torch_nn, torch_ops
+from accel_ext.errors import PrecisionError
+
+from . import casting, compact, layout, saving, writes
 from .casting import Decision, Why
+from .layers import bridges, hub_kernels, quantised
 from .policy import HALF_DTYPES, PrecisionPolicy, dtype_name, name_some
 from .report import precision_table
 
@@ -138,7 +140,7 @@ class PrecisionManager:
             bridges.save_masters_whole(model)
         for module in model.modules():
             has_compact = any(map(compact.is_compact, module.parameters(recurse=False)))
-            if has_compact and not _compat.has_state_dict_hook(module, saving.give_masters):
+            if has_compact and not torch_nn.has_state_dict_hook(module, saving.give_masters):
                 module.register_state_dict_post_hook(saving.give_masters)
             if "merged_adapters" in vars(module) and not downcast.isdisjoint(module.parameters()):
                 bridges.merge_reversibly(module)
@@ -195,7 +197,7 @@ class PrecisionManager:
         seen = (
             list(map(_requires_grad, self._parameters)),
             list(map(Tensor.data_ptr, self._parameters)),  # a cast moves the tensor too
-            list(map(_compat.version_of, self._watched)),
+            list(map(torch_ops.version_of, self._watched)),
         )
         if seen != self._seen:
             self._diagnose()

@@ -1,11 +1,15 @@
 """The user's choices about dtypes."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import nn
 
+from accel_ext._private import torch_nn
+
+_NORM_CLASS = re.compile(r"Norm(alization)?(\dd|Gated|Act\dd)?$")
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -53,3 +57,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def name_some(names: list[str]) -> str:
     """`a, b, c and 12 more`, for error messages."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, torch_nn.NORM_BASES) or any(_NORM_CLASS.search(c.__name__) for c in type(module).__mro__)

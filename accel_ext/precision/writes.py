@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from accel_ext._private import torch_ops
 
 
 class DowncastParameter(nn.Parameter):
@@ -20,7 +20,7 @@ class DowncastParameter(nn.Parameter):
     def data(self, value: Tensor) -> None:
         current = self.detach()
         moved_or_cast = (
-            not _compat.has_values(value)
+            not torch_ops.has_values(value)
             or value.shape != current.shape
             or torch.equal(value, current.to(value.device, value.dtype))
         )
@@ -51,11 +51,11 @@ def unwatch(parameter: Tensor) -> None:
 
 
 def accept(parameter: Tensor, pending_writes: int = 0) -> None:
-    vars(parameter)["_accel_ext_version"] = _compat.version_of(parameter) + pending_writes
+    vars(parameter)["_accel_ext_version"] = torch_ops.version_of(parameter) + pending_writes
 
 
 def was_written(parameter: Tensor) -> bool:
-    version = _compat.version_of(parameter)
+    version = torch_ops.version_of(parameter)
     return vars(parameter).get("_accel_ext_version", version) != version
 
 

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .. import _compat
-from ..optim.prepared import PreparedOptimizer
+from accel_ext._private import hf_accelerate
+from accel_ext.optim.prepared import PreparedOptimizer
 
 _OWN_THE_UPDATE = {
     DistributedType.DEEPSPEED: "DeepSpeed",
@@ -59,7 +59,7 @@ def unwrap(model: object) -> tuple[nn.Module, DistributedDataParallel | None]:
 
 
 def prepared_optimizers(accelerator: Accelerator, optimizer: Any) -> list[PreparedOptimizer]:
-    known = [o for o in _compat.prepared(accelerator, "optimizers") if isinstance(o, PreparedOptimizer)]
+    known = [o for o in hf_accelerate.prepared(accelerator, "optimizers") if isinstance(o, PreparedOptimizer)]
     result = []
     for given in _as_list(optimizer):
         match = next((o for o in known if given is o or given is o.optimizer), None)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from ..optim.gradients import Compile
-from .types import Batch
+from accel_ext.optim.buffers.gradients import Compile
+from accel_ext.types import Batch
 
 F = TypeVar("F", bound=Callable[..., Any])
 AddProduct = Callable[[Tensor, Tensor], None]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..capture.audit import PASS_IT_IN
-from ..optim.reducer import Reducer
-from ..optim.store import Store
-from .compiler import Compiler
-from .modes import Mode
+from accel_ext.capture.audit.hazards import PASS_IT_IN
+from accel_ext.compile.compiler import Compiler
+from accel_ext.compile.modes import Mode
+from accel_ext.optim.reducer import Reducer
+from accel_ext.optim.store import Store
 
 
 def _recompile_fix(reason: str) -> str:

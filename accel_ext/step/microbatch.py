@@ -8,28 +8,29 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from .. import _compat
-from .._swap import Swap, swapped
-from ..capture import location
-from ..capture.audit import tensors_in
-from ..capture.inputs import Unpadded, map_tensors, ragged_length, shallow_copy
-from ..fast_paths import FastPath, allows, use
-from ..optim.loop import StockLoop
-from ..precision import bridges
-from ..watch.python_state import PythonState
-from .compiler import Compiler
+from accel_ext._private import torch_dynamo, torch_nn
+from accel_ext._swap import Swap, swapped
+from accel_ext.capture.audit import location
+from accel_ext.capture.audit.hazards import tensors_in
+from accel_ext.capture.inputs import Unpadded, map_tensors, ragged_length, shallow_copy
+from accel_ext.capture.watch.python_state import PythonState
+from accel_ext.compile.compiler import Compiler
+from accel_ext.compile.reachable_weights import leaves_of, left_without_gradients
+from accel_ext.compile.transformers_patches import without_host_reads
+from accel_ext.fast_paths import FastPath, allows, use
+from accel_ext.optim.loop import StockLoop
+from accel_ext.precision.layers import bridges
+from accel_ext.types import Batch, LossFunction, WeightedLoss
+
 from .context import AddProduct, StepContext, promises_of, running
-from .direct import DirectGradients
+from .direct_gradients import DirectGradients
 from .overlap import Overlap
-from .reach import leaves_of, left_without_gradients
-from .transformers_patches import without_host_reads
-from .types import Batch, LossFunction, WeightedLoss
 from .window import Window
 
 
 def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
     """Training and evaluation share these, so that what one has compiled serves the other."""
-    swaps: list[Swap] = [(m, _compat.COMPILED_CALL, None) for m in modules if _compat.is_compiled_in_place(m)]
+    swaps: list[Swap] = [(m, torch_nn.COMPILED_CALL, None) for m in modules if torch_nn.is_compiled_in_place(m)]
     return swaps + [(control, "uncached", True) for control in bridges.autocast_controls(modules)]
 
 
@@ -189,7 +190,7 @@ class MicroBatch:
 
     def _product_adder(self, weight: Tensor, in_forward: bool) -> AddProduct | None:
         may = self._promises.returns_causal_lm_loss if in_forward else self.is_direct
-        if not may or weight.dtype != torch.float32 or _compat.has_gradient_hooks(weight):
+        if not may or weight.dtype != torch.float32 or torch_nn.has_gradient_hooks(weight):
             return None
         if (sink := self.direct.sink_of([weight])) is None or not use(FastPath.DIRECT_GRADIENTS):
             return None
@@ -202,7 +203,7 @@ class MicroBatch:
         self._compiler.ragged_length = ragged_length(batch)
         if isinstance(batch, Unpadded) and self._compiler.ragged_length is not None:
             for tensor in tensors_in(dict(batch)):
-                _compat.mark_length_dynamic(tensor, batch.width)
+                torch_dynamo.mark_length_dynamic(tensor, batch.width)
         if promises_of(loss_fn).compiles_itself:
             return loss_fn
         return functools.partial(self._compiler(_only_the_loss_attached, location_of=loss_fn), loss_fn)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .. import _compat
-from .direct import DirectGradients
-from .reach import leaves_of
+from accel_ext._private import torch_nn
+from accel_ext.compile.reachable_weights import leaves_of
+
+from .direct_gradients import DirectGradients
 from .window import Window
 
 
@@ -24,7 +25,7 @@ class Overlap:
     def during_backward(self, loss: Tensor) -> Iterator[None]:
         reducer, stores = self._window.reducer, self._window.stores
         buckets = reducer.buckets(stores)
-        is_hooked = (_compat.has_hooks_after_accumulation(p) for store in stores for p in store.parameters)
+        is_hooked = (torch_nn.has_hooks_after_accumulation(p) for store in stores for p in store.parameters)
         if len(buckets) < 2 or any(is_hooked) or (leaves := leaves_of(loss)) is None:
             yield
             return

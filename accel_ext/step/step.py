@@ -7,35 +7,36 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from .. import _compat
-from .._transfer import moved
-from ..capture import location
-from ..capture.graphs import Graphs
-from ..capture.inputs import map_tensors, shallow_copy, with_its_layout
-from ..capture.runner import Runner
-from ..check.result import CheckResult
-from ..fast_paths import FastPath, Selection, selected
-from ..optim.divergence import SkipCounter
-from ..optim.loop import StockLoop
-from ..optim.reducer import reducer_for
-from ..optim.updater import Updater
-from ..precision.layout import add_memory_advice
-from ..precision.manager import parameters_of
-from ..watch.change import Change
-from ..watch.user_code import is_users
+from accel_ext._private import hf_accelerate, torch_optim
+from accel_ext._transfer import moved
+from accel_ext.capture.audit import location
+from accel_ext.capture.graphs import Graphs
+from accel_ext.capture.inputs import map_tensors, shallow_copy, with_its_layout
+from accel_ext.capture.runner import Runner
+from accel_ext.capture.watch.change import Change
+from accel_ext.capture.watch.user_code import is_users
+from accel_ext.check.result import CheckResult
+from accel_ext.compile.adjacent_weights import move_frozen_weights
+from accel_ext.compile.compiler import Compiler
+from accel_ext.compile.modes import resolve_modes
+from accel_ext.fast_paths import FastPath, Selection, selected
+from accel_ext.optim.divergence import SkipCounter
+from accel_ext.optim.loop import StockLoop
+from accel_ext.optim.reducer import reducer_for
+from accel_ext.optim.updater import Updater
+from accel_ext.precision.layout import add_memory_advice
+from accel_ext.precision.manager import parameters_of
+from accel_ext.types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
+
 from . import arguments, explain
-from .compiler import Compiler
 from .context import promises_of
-from .fallback import Fallback
-from .guard import Guard
-from .inspector import Inspector
+from .guard.fallback import Fallback
+from .guard.guard import Guard
+from .guard.inspector import Inspector
+from .guard.trial import Parts, Source
+from .guard.widths import Widths
 from .microbatch import MicroBatch
-from .modes import resolve_modes
-from .side_by_side import move_frozen_weights
-from .trial import Parts, Source
-from .types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
 from .watcher import Watcher
-from .widths import Widths
 from .window import Window, active_loader_has_ended
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class Step:
             Updater(stores, reducer, max_grad_norm), loop.scale, device, captures.on
         )
         self._micro_batch = MicroBatch(accelerator, loop, loss_fn, model, window, self._compiler, self._pause)
-        all_optimizers = _compat.prepared(accelerator, "optimizers")
+        all_optimizers = hf_accelerate.prepared(accelerator, "optimizers")
         if self._compiler is not None and not reducer.is_sharded:
             self._compiler.rewrites_layers = True
             move_frozen_weights(model, set(parameters_of(all_optimizers)))
@@ -322,7 +323,7 @@ class Step:
         self.learning_rate = float(rate) if isinstance(rate, Tensor) else rate  # a scheduler writes to a tensor
         window.reducer.after_update()
         for optimizer in self._optimizers:
-            _compat.mark_optimizer_stepped(optimizer)
+            torch_optim.mark_optimizer_stepped(optimizer)
             optimizer.set_skipped(not outcome.applied)
         if outcome.applied and self.schedulers:
             with window.showing(touched):

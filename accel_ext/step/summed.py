@@ -5,16 +5,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._swap import swapped
-from ..capture.runner import Runner
-from ..errors import CaptureError
-from ..optim.reducer import Reducer
-from ..optim.scale import LossScale
-from ..optim.store import Store
-from ..optim.updater import Updater
-from .compiler import Compiler
+from accel_ext._swap import swapped
+from accel_ext.capture.runner import Runner
+from accel_ext.compile.compiler import Compiler
+from accel_ext.errors import CaptureError
+from accel_ext.optim.reducer import Reducer
+from accel_ext.optim.scale import LossScale
+from accel_ext.optim.store import Store
+from accel_ext.optim.updater import Updater
+from accel_ext.types import Batch, StepOutput, StepStats
+
 from .step import Step
-from .types import Batch, StepOutput, StepStats
 from .window import Outcome, Window
 
 

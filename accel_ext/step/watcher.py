@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..optim.prepared import PreparedOptimizer
-from ..precision.manager import PrecisionManager, parameters_of
-from ..watch.change import Change
-from ..watch.python_state import PythonState
-from .types import LossFunction
+from accel_ext.capture.watch.change import Change
+from accel_ext.capture.watch.python_state import PythonState
+from accel_ext.optim.prepared import PreparedOptimizer
+from accel_ext.precision.manager import PrecisionManager, parameters_of
+from accel_ext.types import LossFunction
 
 _WEIGHTS = Change("which weights are trainable, or where they are stored")
 

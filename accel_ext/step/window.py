@@ -9,15 +9,15 @@ import torch
 from accelerate.state import GradientState
 from torch import Tensor
 
-from .. import _compat
-from .._swap import swapped
-from ..capture.runner import Runner
-from ..optim.gradients import FlatGradients
-from ..optim.products import Place
-from ..optim.scale import FixedScale, LossScale
-from ..optim.store import Store
-from ..optim.updater import Updater
-from .compiler import Compiler
+from accel_ext._private import torch_ops
+from accel_ext._swap import swapped
+from accel_ext.capture.runner import Runner
+from accel_ext.compile.compiler import Compiler
+from accel_ext.optim.buffers.gradients import FlatGradients
+from accel_ext.optim.buffers.products import Place
+from accel_ext.optim.scale import FixedScale, LossScale
+from accel_ext.optim.store import Store
+from accel_ext.optim.updater import Updater
 
 _REFERENCE_SLACK = 4
 
@@ -129,7 +129,7 @@ class Window:
         return self.loss_scale.scaled(share, self.scale)
 
     def _agree_on_reference(self, weight: Tensor) -> None:
-        with _compat.unobserved():
+        with torch_ops.unobserved():
             self.reducer.maximum(first := weight.clone())
             if not self.total:  # unweighted micro-batches may already have been counted against 1
                 self.reference.copy_(torch.where((first > 0) & first.isfinite(), first, 1.0))
@@ -201,7 +201,7 @@ class Window:
     def gradient_versions(self) -> list[int]:
         """Numbers that change when anything writes to a gradient through `p.grad`, or replaces it."""
         gradients = (p.grad for store in self.stores for p in store.parameters)
-        return [0 if gradient is None else id(gradient) + _compat.version_of(gradient) for gradient in gradients]
+        return [0 if gradient is None else id(gradient) + torch_ops.version_of(gradient) for gradient in gradients]
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
-from ..precision import bridges, compact, quantised, writes
-from ..precision.policy import HALF_DTYPES
+from accel_ext._private import torch_ops
+from accel_ext.precision import compact, writes
+from accel_ext.precision.layers import bridges, quantised
+from accel_ext.precision.policy import HALF_DTYPES
 
 _DTYPES = (torch.float32, *HALF_DTYPES)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     is_a_number = tensor.dtype in _DTYPES and not quantised.is_packed(tensor)
-    return is_a_number and type(tensor.data) is Tensor and _compat.has_values(tensor)
+    return is_a_number and type(tensor.data) is Tensor and torch_ops.has_values(tensor)
 
 
 def _rounds_to(exact: Tensor, tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -60,7 +61,9 @@ class AsLoaded:
         """Before anything casts it, as loading a checkpoint may."""
         if model is not self._model:
             self._model, self._masters = model, {}
-        self._masters = {x: master for x, master in self._masters.items() if _compat.version_of(x) == self._versions[x]}
+        self._masters = {
+            x: master for x, master in self._masters.items() if torch_ops.version_of(x) == self._versions[x]
+        }
         tensors = filter(_is_plain, (*model.parameters(), *model.buffers()))
         self._dtypes = {x: torch.float32 if compact.is_compact(x) else x.dtype for x in tensors}
 
@@ -133,5 +136,5 @@ class AsLoaded:
                 tensor.grad, tensor.data, was_narrowed = None, master.to(dtype).to(tensor.device), True
         if self._model is not None and was_narrowed:
             bridges.unbridge(self._model)
-        self._versions |= {x: _compat.version_of(x) for x in self._dtypes}
+        self._versions |= {x: torch_ops.version_of(x) for x in self._dtypes}
         self._dtypes, self._originals = {}, {}

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer
 
-from .. import _compat
-from .._swap import swapped
-from ..step.context import Promises, promising
-from ..step.regions import has_repeated_blocks
-from ..step.types import StepOutput
+from accel_ext._private import hf_trl
+from accel_ext._swap import swapped
+from accel_ext.compile.regions import has_repeated_blocks
+from accel_ext.step.context import Promises, promising
+from accel_ext.types import StepOutput
+
 from . import overrides
 
 Count = Tensor | int | None  # the trainer's `num_items_in_batch`
@@ -40,11 +42,11 @@ def _run(compute_loss: Any, context: Any, wrapper: nn.Module | None, model: nn.M
         return compute_loss(wrapper or model, batch["inputs"], num_items_in_batch=batch["count"])
 
 
-def _silenced(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    return swapped([(trainer, "log", lambda *_, **__: None), *_compat.trl_metrics_set_aside(trainer)])
+def _silenced(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    return swapped([(trainer, "log", lambda *_, **__: None), *hf_trl.trl_metrics_set_aside(trainer)])
 
 
-def accumulation_factor(trainer: Any, count: Count) -> float:
+def accumulation_factor(trainer: Trainer, count: Count) -> float:
     """What `Trainer.training_step` multiplies a loss by: a mean over one micro-batch is shared out over the window."""
     is_share = getattr(trainer, "loss_is_scaled_for_ga", None)
     if is_share is None:
@@ -57,7 +59,7 @@ class ComputeLoss:
 
     moves_batches = False
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._parts = self._current_parts()
         has_ddp = any(isinstance(module, DistributedDataParallel) for module in trainer.model_wrapped.modules())

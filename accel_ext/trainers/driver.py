@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 
-from ..errors import CaptureError
-from ..optim.store import why_not_fused
-from ..step.summed import SummedStep
-from . import dtypes, obstacles, overrides
+from accel_ext.errors import CaptureError
+from accel_ext.optim.store import why_not_fused
+from accel_ext.step.summed import SummedStep
+
+from . import dtypes, fallback_reasons, overrides
 from .as_loaded import AsLoaded
 from .compute_loss import ComputeLoss, Count
 from .next_token import NextTokenLoss, is_causal_lm, why_not_next_token
@@ -22,7 +24,9 @@ class Driver:
     """It takes the first of three ways that gives the trainer's own run: a step with `NextTokenLoss`, a step with
     `ComputeLoss`, or no step. What it meets later can move it down that list."""
 
-    def __init__(self, trainer: Any, compile: bool | None, capture: bool | None, check: bool, loaded: AsLoaded) -> None:
+    def __init__(
+        self, trainer: Trainer, compile: bool | None, capture: bool | None, check: bool, loaded: AsLoaded
+    ) -> None:
         for name, value in (("compile", compile), ("capture", capture)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True, False or None, not {value!r}.")
@@ -37,7 +41,7 @@ class Driver:
         trainer, self.step = self._trainer, None
         self._optimizer, self._weights = trainer.optimizer, list(trainer.model.parameters())
         self._trainable = list(map(_requires_grad, self._weights))
-        if reason := obstacles.why_no_step(trainer):
+        if reason := fallback_reasons.why_no_step(trainer):
             return self.fall_back(reason)
         if reason := why_not_next_token(trainer):
             self._use_compute_loss(reason)
@@ -109,7 +113,7 @@ class Driver:
             return
         self._trainable = trainable
         dtypes.give_masters(trainer, self._loaded)
-        if self.step is not None and (reason := obstacles.in_the_optimizer(trainer)):
+        if self.step is not None and (reason := fallback_reasons.in_the_optimizer(trainer)):
             self.fall_back(reason)
 
     def follow_the_loss(self, inputs: Any, count: Count) -> None:

@@ -1,37 +1,38 @@
 """Keeping the precision policy out of the way of a script that was written without it."""
 
 import functools
-from typing import Any
 
 import accelerate
 from accelerate.utils import DynamoBackend
+from transformers import Trainer
 
-from .._swap import Swap
-from ..precision import compact
-from ..precision.policy import HALF_DTYPES
-from ..step.arguments import foreign_engine
+from accel_ext._swap import Swap
+from accel_ext.precision import compact
+from accel_ext.precision.policy import HALF_DTYPES
+from accel_ext.step.arguments import foreign_engine
+
 from .as_loaded import AsLoaded
 
 
-def _lacks_masters(trainer: Any) -> bool:
+def _lacks_masters(trainer: Trainer) -> bool:
     half = (p for p in trainer.model.parameters() if p.requires_grad and p.dtype in HALF_DTYPES)
     return not foreign_engine(trainer.accelerator) and not all(map(compact.is_compact, half))
 
 
-def _is_replicated(trainer: Any) -> bool:
+def _is_replicated(trainer: Trainer) -> bool:
     """With several GPUs and no launcher, the trainer wraps the model in `nn.DataParallel`, and never prepares it."""
     is_quantised = any(getattr(trainer.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
     return trainer.args.n_gpu > 1 and not is_quantised
 
 
-def without_masters(trainer: Any) -> list[Swap]:
+def without_masters(trainer: Trainer) -> list[Swap]:
     """Swaps under which a half model that will not be prepared gets a stock optimizer, and so trains as with stock."""
     accelerator = trainer.accelerator
     stock = functools.partial(accelerate.Accelerator.prepare_optimizer, accelerator)
     return [(accelerator, "prepare_optimizer", stock)] if _is_replicated(trainer) and _lacks_masters(trainer) else []
 
 
-def caution(trainer: Any) -> str | None:
+def caution(trainer: Trainer) -> str | None:
     """A warning about the model's dtypes, if one is due. Call it before the model is prepared."""
     if without_masters(trainer):
         return (
@@ -46,7 +47,7 @@ def caution(trainer: Any) -> str | None:
     )
 
 
-def give_masters(trainer: Any, loaded: AsLoaded) -> None:
+def give_masters(trainer: Trainer, loaded: AsLoaded) -> None:
     """To the half weights of a model that has been prepared: those that were frozen, or all after an earlier run."""
     if _lacks_masters(trainer) and not (trainer.is_fsdp_enabled or _is_replicated(trainer)):
         loaded.unround_thawed()

@@ -8,12 +8,14 @@ import transformers
 from accelerate.data_loader import DataLoaderShard
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from transformers import Trainer
 
-from .._swap import swapped
-from ..accelerator import Accelerator
-from ..precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
-from ..step.arguments import foreign_engine
-from ..step.step import Step
+from accel_ext._swap import swapped
+from accel_ext.accelerator import Accelerator
+from accel_ext.precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
+from accel_ext.step.arguments import foreign_engine
+from accel_ext.step.step import Step
+
 from . import dtypes, overrides, saving
 from .as_loaded import AsLoaded
 from .compute_loss import Count
@@ -30,7 +32,7 @@ _SEE_THE_BATCHES = ("_prepare_inputs", "_prepare_input", "get_batch_samples", "_
 class _CurrentStep:
     """Unlike a property, this gives way to a subclass that keeps a `self.step` of its own."""
 
-    def __get__(self, trainer: Any, owner: type) -> Step | None:
+    def __get__(self, trainer: Trainer, owner: type) -> Step | None:
         return None if trainer is None else trainer._accel_ext_driver.step
 
 

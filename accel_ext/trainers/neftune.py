@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from .._swap import swapped
+from accel_ext._swap import swapped
 
 NOISE = "neftune_noise"
 

@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Trainer
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from .. import _compat
-from .._swap import swapped
-from ..causal_lm.abilities import last_abilities
-from ..causal_lm.calling import inspect_model
-from ..causal_lm.loss import causal_lm_loss, next_token_loss
-from ..causal_lm.probe import leaving_no_trace
-from ..causal_lm.unpadding import unpad_keeping
-from ..check.sample import IGNORED, OFFSETS
-from ..step.context import promises_of, promising
-from ..step.types import StepOutput, WeightedLoss
+from accel_ext._private import hf_trl
+from accel_ext._swap import swapped
+from accel_ext.causal_lm.loss import causal_lm_loss, next_token_loss
+from accel_ext.causal_lm.model.calling import inspect_model
+from accel_ext.causal_lm.model.capabilities import last_capabilities
+from accel_ext.causal_lm.model.probe import leaving_no_trace
+from accel_ext.causal_lm.unpadding.batches import unpad_keeping
+from accel_ext.check.sample import IGNORED, OFFSETS
+from accel_ext.step.context import promises_of, promising
+from accel_ext.types import StepOutput, WeightedLoss
+
 from . import neftune, overrides
 from .compute_loss import Count, accumulation_factor
 
@@ -26,7 +28,7 @@ _DIVISOR = "loss_divisor"
 _UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
 
 
-def why_not_next_token(trainer: Any) -> str | None:
+def why_not_next_token(trainer: Trainer) -> str | None:
     """Why the trainer's loss may be something else than the cross-entropy of the labels."""
     home = overrides.home_of(trainer, "compute_loss")
     if home not in (overrides.TRANSFORMERS, overrides.TRL_SFT):
@@ -42,7 +44,7 @@ def why_not_next_token(trainer: Any) -> str | None:
             return f"loss_type is {trainer.args.loss_type}"
         if trainer.aux_loss_enabled:
             return "TRL adds a router's loss in its own way"
-        if _compat.reads_images(trainer):
+        if hf_trl.reads_images(trainer):
             return "the data has images"
     if not is_causal_lm(trainer.model):
         return "the model's loss is not transformers' loss for causal language models"
@@ -51,7 +53,7 @@ def why_not_next_token(trainer: Any) -> str | None:
     model = inspect_model(trainer.model)
     if model.inner is None:
         return "the model has a learnt prompt, or no output embeddings"
-    return model.able.why_not_chunked or None
+    return model.capabilities.why_not_chunked or None
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -89,7 +91,7 @@ class NextTokenLoss:
     is_the_librarys = True
     moves_batches = True  # the step unpads them on the host first
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._model = trainer, inspect_model(trainer.model)
         self._is_trls = overrides.home_of(trainer, "compute_loss") == overrides.TRL_SFT
         self._embedding = self._model.inner.get_input_embeddings()
@@ -110,11 +112,11 @@ class NextTokenLoss:
             return f"the batches have {', '.join(others)}"
         if ids.ndim != 2 or any(getattr(inputs[name], "shape", None) != ids.shape for name in inputs.keys() - OFFSETS):
             return "the batches do not have one value for each token"
-        able, is_packed = last_abilities(self._model.root), positions is not None and mask is None
+        capabilities, is_packed = last_capabilities(self._model.root), positions is not None and mask is None
         # TRL's `compute_loss` talks to the other processes, so what one batch happens to hold must not decide the way.
         in_unison = self._is_trls and self._trainer.accelerator.num_processes > 1
         longest = math.inf if in_unison else ids.shape[1]
-        if is_packed and not (able.separates_documents and longest <= able.longest_packed_row):
+        if is_packed and not (capabilities.separates_documents and longest <= capabilities.longest_packed_row):
             return "the model needs more than position_ids to keep packed examples apart"
         if positions is not None and mask is not None and (in_unison or _has_packed_rows(positions, mask)):
             return "the batches may be packed, and have an attention_mask too"
@@ -131,7 +133,7 @@ class NextTokenLoss:
         inputs = {"input_ids": ids, "labels": ids.masked_fill(places == 4, IGNORED)}
         inputs |= {"position_ids": places % 4} if is_packed else {"attention_mask": torch.ones_like(ids)}
         count = None if count is None else torch.full((), 20, device=device)
-        with leaving_no_trace(trainer.model, device), swapped(_compat.trl_metrics_set_aside(trainer)):
+        with leaving_no_trace(trainer.model, device), swapped(hf_trl.trl_metrics_set_aside(trainer)):
             theirs = trainer.compute_loss(trainer.model, dict(inputs), num_items_in_batch=count)
             with trainer.accelerator.autocast():
                 ours = self.function(trainer.model, inputs | self._divisor(count)).loss * self._processes(count)
@@ -177,4 +179,4 @@ class NextTokenLoss:
         totals = self._trainer.accelerator.gather_for_metrics(torch.column_stack([tallies, tokens])[None]).sum(dim=0)
         for labels, correct, entropy, seen in totals.tolist():
             means = {"entropy": entropy / max(labels, 1), "mean_token_accuracy": correct / max(labels, 1)}
-            _compat.record_trl_metrics(self._trainer, round(seen), **means)
+            hf_trl.record_trl_metrics(self._trainer, round(seen), **means)

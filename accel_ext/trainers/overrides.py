@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import transformers
+from transformers import Trainer
 
-from .. import _compat
-from ..watch.user_code import home_of as _home
+from accel_ext._private import torch_nn
+from accel_ext.capture.watch.user_code import home_of as _home
 
 TRANSFORMERS, TRL_SFT = "transformers.trainer", "trl.trainer.sft_trainer"
 _OURS = "accel_ext.trainers.mixin"
@@ -15,26 +16,26 @@ _OURS = "accel_ext.trainers.mixin"
 _PASSES_THROUGH = {"maybe_activation_offload_context", "super", "training_step"}
 
 
-def _versions(trainer: Any, name: str) -> list[Callable[..., Any]]:
+def _versions(trainer: Trainer, name: str) -> list[Callable[..., Any]]:
     """Every definition of a method, from the one that is called first to the library's."""
     return [vars(owner)[name] for owner in (trainer, *type(trainer).__mro__) if name in vars(owner)]
 
 
-def home_of(trainer: Any, name: str) -> str:
+def home_of(trainer: Trainer, name: str) -> str:
     """The module that defines a method, not counting `StepMixin`."""
     return next((home for home in map(_home, _versions(trainer, name)) if home != _OURS), TRANSFORMERS)
 
 
-def first_overridden(trainer: Any, names: Iterable[str]) -> str | None:
+def first_overridden(trainer: Trainer, names: Iterable[str]) -> str | None:
     return next((name for name in names if home_of(trainer, name) != TRANSFORMERS), None)
 
 
-def wraps_training_step(trainer: Any) -> bool:
+def wraps_training_step(trainer: Trainer) -> bool:
     """Whether something calls `StepMixin.training_step` from its own, or replaces it."""
     return _home(_versions(trainer, "training_step")[0]) != _OURS
 
 
-def would_lose_training_step(trainer: Any) -> bool:
+def would_lose_training_step(trainer: Trainer) -> bool:
     """Whether a base class has a `training_step` that does more than transformers' own."""
     versions = _versions(trainer, "training_step")
     below = versions[list(map(_home, versions)).index(_OURS) + 1 :]
@@ -47,7 +48,7 @@ def would_lose_training_step(trainer: Any) -> bool:
 
 def base_model(model: Any) -> Any:
     """The model inside the wrappers of `torch.compile` and peft."""
-    model = _compat.without_compile_wrapper(model)
+    model = torch_nn.without_compile_wrapper(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -59,7 +60,7 @@ def has_the_librarys_forward(model: Any) -> bool:
     return all(name.startswith("transformers.") for name in (owner.__module__, _home(inspect.unwrap(inner.forward))))
 
 
-def may_read_gradients(trainer: Any) -> bool:
+def may_read_gradients(trainer: Trainer) -> bool:
     """Whether code runs just before or after the update that could see the gradients, as Adafactor's schedule does."""
     scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     return not type(scheduler).__module__.startswith("torch.") or any(

@@ -12,8 +12,8 @@ from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ..optim.compact_hooks import REMAINDER
-from ..precision import compact
+from accel_ext.optim.compact_hooks import REMAINDER
+from accel_ext.precision import compact
 
 
 def widen_adapters(model: nn.Module) -> None:

@@ -17,14 +17,15 @@ from torch._inductor import config
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from accel_ext import _compat
-from accel_ext.capture.audit import tensors_in
-from accel_ext.capture.check import Reading
-from accel_ext.causal_lm import attention, joined_attention, probe
+from accel_ext._private import torch_ops
+from accel_ext.capture.audit.hazards import tensors_in
+from accel_ext.capture.replay_check import Reading
+from accel_ext.causal_lm.attention import masks, varlen
+from accel_ext.causal_lm.model import probe
 from accel_ext.check import checker
+from accel_ext.compile import linear_operators
 from accel_ext.fast_paths import CannotCheck
-from accel_ext.step import linear_operators
-from accel_ext.step import trial as step_trial
+from accel_ext.step.guard import trial as step_trial
 from accel_ext.trainers.next_token import NextTokenLoss
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def _size(tensor: Tensor) -> int:
     return torch.Size(sizes).numel() * tensor.element_size() * tensor.is_cuda
 
 
-class BytesMoved(_compat.TorchDispatchMode):
+class BytesMoved(torch_ops.TorchDispatchMode):
     """Counts each operator as reading its inputs and writing its outputs once."""
 
     supports_higher_order_operators = True
@@ -75,13 +76,13 @@ class BytesMoved(_compat.TorchDispatchMode):
             with self:  # the products inside it are what counts
                 return linear_operators.add_by_handle(*args)
         result = func(*args, **kwargs)
-        name = func.overloadpacket.__name__ if _compat.is_operator(func) else "empty"
+        name = func.overloadpacket.__name__ if torch_ops.is_operator(func) else "empty"
         inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key != "out"})
         if "empty" in name:
             return result
-        known = set(map(_compat.storage_id, tensors_in(args, kwargs)))
-        written = _compat.written_arguments(func, args, kwargs)
-        outputs = [*written, *(x for x in tensors_in(result) if _compat.storage_id(x) not in known)]
+        known = set(map(torch_ops.storage_id, tensors_in(args, kwargs)))
+        written = torch_ops.written_arguments(func, args, kwargs)
+        outputs = [*written, *(x for x in tensors_in(result) if torch_ops.storage_id(x) not in known)]
         if name in _OVERWRITES or name.endswith("_like"):
             inputs = tensors_in(args[1:])
         if name == "index_add_":  # it reads and writes only the rows that it adds to
@@ -125,8 +126,8 @@ def _shapes_only(operator: Any) -> None:
 
     def answer(*args: Any, **kwargs: Any) -> Any:
         counts.launches += 1
-        args, kwargs = _compat.tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), (args, kwargs))
-        return _compat.tree_map_only(Tensor, lambda x: torch.empty_like(x, device="cuda"), operator(*args, **kwargs))
+        args, kwargs = torch_ops.tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), (args, kwargs))
+        return torch_ops.tree_map_only(Tensor, lambda x: torch.empty_like(x, device="cuda"), operator(*args, **kwargs))
 
     _library.impl(operator, answer, "CUDA", allow_override=True)
 
@@ -143,17 +144,17 @@ def install() -> None:
     config.shape_padding = False  # it decides by timing
     _shapes_only(aten._scaled_dot_product_cudnn_attention.default)
     _shapes_only(aten._scaled_dot_product_cudnn_attention_backward.default)
-    kernel_trial, real_probe = joined_attention.disagreement, probe.probe
+    kernel_trial, real_probe = varlen.disagreement, probe.probe
 
     def runs_only(*args: Any) -> str | None:
         fault = kernel_trial(*args)
         return None if fault and "differs" in fault else fault
 
-    def assumed(root: Any, model: Any, device: Any) -> probe.Abilities:
+    def assumed(root: Any, model: Any, device: Any) -> probe.Capabilities:
         dtype, rule = real_probe(root, model, device).dtype, probe._candidate_rules(model)[-1]
         with probe.leaving_no_trace(root, device):
             joins = probe._kernel_works(model.config, dtype, device)
-        return probe.Abilities(rule, "", attention.can_serve(model), True, joins=joins, dtype=dtype)
+        return probe.Capabilities(rule, "", masks.can_serve(model), True, runs_padding_free=joins, dtype=dtype)
 
     for owner, name, replacement in (
         (triton_helpers, "set_driver_to_gpu", lambda: None),
@@ -161,7 +162,7 @@ def install() -> None:
         (CachingAutotuner, "run", _launch),
         # These compare values.
         (probe, "probe", assumed),
-        (joined_attention, "disagreement", runs_only),
+        (varlen, "disagreement", runs_only),
         (Reading, "is_conclusive", True),
         (checker.Measurement, "is_finite", True),
         (NextTokenLoss, "_agrees", lambda *_: True),

@@ -10,8 +10,8 @@ from typing import Any
 from unittest import mock
 
 from accel_ext.finetune import Job, Training
-from accel_ext.finetune.evaluation import Evaluator
-from accel_ext.finetune.progress import Progress
+from accel_ext.finetune.report.progress import Progress
+from accel_ext.finetune.run.evaluation import Evaluator
 
 from ..contenders import Tick
 from ..gpu import recipe_inputs

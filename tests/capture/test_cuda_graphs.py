@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from accel_ext.capture.backend import RecordingFailed
-from accel_ext.capture.cuda import CudaGraphs
+from accel_ext.capture.backends.base import RecordingFailed
+from accel_ext.capture.backends.cuda import CudaGraphs
 from accel_ext.causal_lm import causal_lm_loss
 from tests.support import (
     CAPTURE,

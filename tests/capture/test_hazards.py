@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from accel_ext import CaptureError
+from accel_ext.capture.backends.tape import Tape
 from accel_ext.capture.graphs import MAX_SIGNATURES
-from accel_ext.capture.tape import Tape
 from tests.support import CAPTURE, EAGER, MODES, accelerator_on, assert_same, mlp, mse, plain_loop, regression_batches
 
 OBSTACLES = {

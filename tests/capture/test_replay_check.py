@@ -10,11 +10,12 @@ from accelerate.utils import GradScalerKwargs, TorchDynamoPlugin
 from torch import nn
 
 from accel_ext import CaptureError
-from accel_ext.capture import cuda, graphs
-from accel_ext.capture.snapshot import Snapshot, Writes
-from accel_ext.capture.tape import Tape
+from accel_ext.capture import graphs
+from accel_ext.capture.audit.snapshot import Snapshot, Writes
+from accel_ext.capture.backends import cuda
+from accel_ext.capture.backends.tape import Tape
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from accel_ext.step.microbatch import MicroBatch
 from tests.support import (
     CAPTURE,

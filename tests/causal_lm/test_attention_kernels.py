@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accel_ext.causal_lm import attention, causal_lm_loss, enable_activation_checkpointing, plan_memory
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
+from accel_ext.causal_lm.attention import masks
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from tests.support import MODES, accelerator_on, assert_same, own_loss, plain_loop, tiny_config, tiny_lm, token_batches
 
 on_a_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -15,7 +16,7 @@ on_a_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), 
 def no_grouped_kernel(monkeypatch):
     """The CPU takes the path of a T4. Gives the number of key heads in each call."""
     heads, sdpa = [], F.scaled_dot_product_attention
-    monkeypatch.setattr(attention, "takes_groups", lambda *_: False)
+    monkeypatch.setattr(masks, "takes_groups", lambda *_: False)
 
     class Calls(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -28,9 +29,9 @@ def no_grouped_kernel(monkeypatch):
 
 
 def test_only_half_precision_from_ampere_on_has_a_grouped_kernel(monkeypatch):
-    monkeypatch.setattr(attention, "_EFFICIENT_TAKES_GROUPS", False)
-    assert attention.takes_groups(None, torch.float32) and attention.takes_groups((8, 0), torch.float16)
-    assert not attention.takes_groups((7, 5), torch.float16) and not attention.takes_groups((9, 0), torch.float32)
+    monkeypatch.setattr(masks, "_EFFICIENT_TAKES_GROUPS", False)
+    assert masks.takes_groups(None, torch.float32) and masks.takes_groups((8, 0), torch.float16)
+    assert not masks.takes_groups((7, 5), torch.float16) and not masks.takes_groups((9, 0), torch.float32)
 
 
 @pytest.mark.parametrize("mode", ["eager", "compile"])
@@ -61,7 +62,7 @@ def test_a_sliding_window_needs_no_mask(mode, device, monkeypatch):
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     step = accelerator.make_step(causal_lm_loss, model, optimizer, **MODES[mode])
     step(batches[0])
-    monkeypatch.setattr(attention, "sdpa_mask", None)  # The probe and the check have built theirs.
+    monkeypatch.setattr(masks, "sdpa_mask", None)  # The probe and the check have built theirs.
     for batch in batches[1:]:
         step(batch)
     assert_same(model, reference, 1e-5)
@@ -76,7 +77,7 @@ def test_without_a_step_a_recomputed_block_runs_the_kernels_of_its_first_pass(no
 
 
 def test_the_plan_for_a_gpu_counts_repeated_keys_in_fp32(monkeypatch):
-    monkeypatch.setattr(attention, "_EFFICIENT_TAKES_GROUPS", False)
+    monkeypatch.setattr(masks, "_EFFICIENT_TAKES_GROUPS", False)
 
     def activations(key_heads):
         config = tiny_config(num_key_value_heads=key_heads, num_hidden_layers=8)

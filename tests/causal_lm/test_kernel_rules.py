@@ -1,12 +1,12 @@
-"""The CPU's attention over joined rows refuses what the GPU's kernels refuse, and `unpad` keeps to those rules."""
+"""The CPU's attention over packed rows refuses what the GPU's kernels refuse, and `unpad` keeps to those rules."""
 
 import random
 
 import pytest
 import torch
 
-from accel_ext.causal_lm import joined_attention
-from accel_ext.causal_lm.joined_attention import Segments, attend
+from accel_ext.causal_lm.attention import varlen
+from accel_ext.causal_lm.attention.varlen import Segments, attend
 from tests.causal_lm.test_unpad import KINDS, assert_same_loss, batch_of
 from tests.support import tiny_lm
 
@@ -51,7 +51,7 @@ def test_the_cpu_refuses_what_a_gpu_would_get_wrong(changes):
 @pytest.mark.parametrize("seed", range(24))
 def test_the_layout_for_the_memory_efficient_kernel_keeps_the_rules(seed, monkeypatch):
     """A T4 takes it, and any card in fp32. One long example makes a power of two overshoot the row."""
-    monkeypatch.setattr(joined_attention, "pays_for_the_longest", lambda *_: True)
+    monkeypatch.setattr(varlen, "pays_for_the_longest", lambda *_: True)
     draws = random.Random(seed)
     lengths = [draws.randrange(33, 64), *draws.choices(range(3, 9), k=draws.randrange(1, 4))]
     unpadded = assert_same_loss(tiny_lm(initializer_range=0.1), batch_of(KINDS[seed % 5], seed, lengths=lengths))
@@ -60,4 +60,4 @@ def test_the_layout_for_the_memory_efficient_kernel_keeps_the_rules(seed, monkey
 
 def test_the_kernels_trial_runs_in_inference_mode(device):
     with torch.inference_mode():
-        assert joined_attention.works.__wrapped__(4, 2, 16, torch.float32, torch.device(device))
+        assert varlen.works.__wrapped__(4, 2, 16, torch.float32, torch.device(device))

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from accel_ext.causal_lm import causal_lm_loss, supports_packing
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from tests.support import CAPTURE, MODES, VOCABULARY, accelerator_on, assert_same, tiny_lm, token_batches
 
 FAMILIES = {

@@ -11,8 +11,8 @@ import transformers
 
 from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, plan_memory
-from accel_ext.causal_lm.memory import LiveBytes
-from accel_ext.optim.moments import Int8Moments
+from accel_ext.causal_lm.plan.memory import LiveBytes
+from accel_ext.optim.buffers.moments import Int8Moments
 from tests.quantised import quantised_lm
 from tests.support import accelerator_on, tiny_config, token_batches
 
@@ -88,7 +88,7 @@ def test_leaving_out_repeated_blocks_changes_no_byte(checkpointing, monkeypatch)
 
     quick = planned(config, checkpointing=[checkpointing], adapt=watched)
     assert ran == {0, 1, 5, 6}
-    monkeypatch.setattr("accel_ext.causal_lm.memory.skip_repeated_blocks", lambda model, live: None)
+    monkeypatch.setattr("accel_ext.causal_lm.plan.memory.skip_repeated_blocks", lambda model, live: None)
     assert planned(config, checkpointing=[checkpointing], adapt=watched) == quick and len(ran) == 7
 
 

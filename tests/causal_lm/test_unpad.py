@@ -11,12 +11,12 @@ from accel_ext.capture.inputs import layout_of
 from accel_ext.causal_lm import (
     causal_lm_loss,
     enable_activation_checkpointing,
-    joined_attention,
     sequence_logprobs,
     token_logprobs,
     unpad,
 )
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.attention import varlen
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from benchmarks.workloads import WORKLOADS, variant
 from tests.causal_lm.test_loss import FAMILIES, loss_and_gradients, model_of
 from tests.support import MODES, VOCABULARY, accelerator_on, assert_same, own_loss, plain_loop, tiny_lm
@@ -146,16 +146,16 @@ def test_a_label_added_afterwards_counts():
 
 def test_the_kernel_equals_a_dense_mask(device):
     for dtype in (torch.float32, torch.float16):
-        assert joined_attention.disagreement(6, 2, 16, dtype, torch.device(device)) is None
+        assert varlen.disagreement(6, 2, 16, dtype, torch.device(device)) is None
 
 
 def test_attention_dropout_on_cpu_has_the_right_mean_and_the_gradient_of_its_own_draw():
     query, key, value = (torch.randn(1, heads, 12, 8, requires_grad=True) for heads in (4, 2, 2))
-    segments = joined_attention.Segments(torch.tensor([0, 5, 12, 12], dtype=torch.int32), torch.empty(12), None, 4)
+    segments = varlen.Segments(torch.tensor([0, 5, 12, 12], dtype=torch.int32), torch.empty(12), None, 4)
 
     def attend(*inputs, dropout=0.3, seed=0):
         torch.manual_seed(seed)
-        return joined_attention.attend(*inputs, segments, None, dropout)
+        return varlen.attend(*inputs, segments, None, dropout)
 
     mean = torch.stack([attend(query, key, value, seed=seed) for seed in range(600)]).mean(dim=0)
     assert (mean - attend(query, key, value, dropout=0.0)).abs().mean() < 0.02

@@ -2,23 +2,25 @@
 
 import torch
 
-from accel_ext.capture.cuda import CudaGraphs
-from accel_ext.capture.tape import Tape
-from accel_ext.causal_lm import attention, chunked, joined_attention, unpadding
-from accel_ext.optim import products
-from accel_ext.step.compiler import Compiler
+from accel_ext.capture.backends.cuda import CudaGraphs
+from accel_ext.capture.backends.tape import Tape
+from accel_ext.causal_lm.attention import masks, varlen
+from accel_ext.causal_lm.head import chunked
+from accel_ext.causal_lm.unpadding import batches
+from accel_ext.compile.compiler import Compiler
+from accel_ext.optim.buffers import products
 
 
 def _in_training(monkeypatch, change):
     """The probe and the kernel's trial would notice, so they get the sound kernel."""
-    attend = joined_attention.attend
+    attend = varlen.attend
 
     def broken(query, key, value, segments, *rest):
         if query.shape[2] in (8, 384):
             return attend(query, key, value, segments, *rest)
         return change(lambda segments: attend(query, key, value, segments, *rest), segments, query.shape[2])
 
-    monkeypatch.setattr(joined_attention, "attend", broken)
+    monkeypatch.setattr(varlen, "attend", broken)
 
 
 def attention_that_leaks(monkeypatch):
@@ -52,16 +54,16 @@ def backward_kernel_that_raises(monkeypatch):
 
 
 def unpadding_that_raises(monkeypatch):
-    monkeypatch.setattr(unpadding, "_joined", _refuse)
+    monkeypatch.setattr(batches, "_joined", _refuse)
 
 
 def mask_that_hides_nothing(monkeypatch):
-    sdpa = attention._sdpa
+    sdpa = masks._sdpa
 
     def broken(module, query, *args, **kwargs):
         return sdpa(module, query, *args, **kwargs | ({"is_causal": False} if query.shape[2] > 8 else {}))
 
-    monkeypatch.setattr(attention, "_sdpa", broken)
+    monkeypatch.setattr(masks, "_sdpa", broken)
 
 
 def wrong_scale_in_the_head(monkeypatch, scale=1.2):

@@ -151,7 +151,7 @@ def test_a_window_that_is_done_again_draws_the_same_dropout(monkeypatch):
         step = step_of(model, "eager", "no", 3, prepare_batch=lambda model, batch: batch)
         for index, batch in enumerate(padded(6)):
             if breaks and index == 5:
-                monkeypatch.setattr("accel_ext.optim.products.ProductSink.add", faults._refuse)
+                monkeypatch.setattr("accel_ext.optim.buffers.products.ProductSink.add", faults._refuse)
             step(batch)
         return {**model.state_dict(), "draw": torch.rand(3)}
 
@@ -260,7 +260,7 @@ def test_an_error_in_a_mode_that_was_asked_for_is_raised(monkeypatch):
     model = llama()
     step = step_of(model, "eager", **MODES["compile"])
     step(padded(1)[0])
-    monkeypatch.setattr("accel_ext.step.linear_pass.Rewritten.arguments", faults._refuse)
+    monkeypatch.setattr("accel_ext.compile.linear_pass.Rewritten.arguments", faults._refuse)
     with pytest.raises(RuntimeError, match="no kernel image"):
         step(padded(1)[0])
     assert step.last_check.dropped == ()

@@ -12,10 +12,10 @@ from torch import nn
 
 from accel_ext import PrecisionPolicy, fast_paths
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing, sequence_logprobs, unpad
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from accel_ext.check import sample
 from accel_ext.check.schedule import Schedule
-from accel_ext.step.trial import Trial
+from accel_ext.step.guard.trial import Trial
 from tests.capture.test_replay_check import Network
 from tests.causal_lm.test_loss import FAMILIES, model_of
 from tests.causal_lm.test_unpad import CARRY_STATE, KINDS, batch_of
@@ -245,7 +245,7 @@ def test_the_check_takes_less_memory_than_the_step(layout):
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_the_plain_model_holds_neither_a_whole_gradient_nor_casts_of_the_weights(precision, monkeypatch):
-    monkeypatch.setattr("accel_ext.step.lean._SLICE", 1 << 15)
+    monkeypatch.setattr("accel_ext.step.guard.plain_memory._SLICE", 1 << 15)
     model = tiny_lm(vocab_size=2048, hidden_size=256, intermediate_size=256, tie_word_embeddings=True)
     step, (batch,) = step_of(model, precision=precision), token_batches(1, 1, 4)
     step(batch)

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from accel_ext.data import Encoder, Files, Splits, cache, streaming
+from accel_ext.data import Encoder, Files, Splits
+from accel_ext.data.store import cache, streaming
 from tests.data.oracle import ids, tokenizer_for
 from tests.data.support import chats, exchange, write_jsonl
 

@@ -10,9 +10,11 @@ from collections import Counter
 
 import pytest
 
-from accel_ext.data import DataError, Encoder, Files, Splits, held_out, mixing, open_dataset, streaming, tokenizing
-from accel_ext.data.pairs import PairEncoder, PairSplits
-from accel_ext.data.passages import lines
+from accel_ext.data import DataError, Encoder, Files, Splits, open_dataset
+from accel_ext.data.batch.pairs import PairEncoder, PairSplits
+from accel_ext.data.held_out import mixing, parting
+from accel_ext.data.held_out.passages import lines
+from accel_ext.data.store import streaming, tokenizing
 from tests.data.oracle import ids
 from tests.data.support import exchange, make_tokenizer, write_jsonl
 
@@ -50,7 +52,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(streaming, "WINDOW_TOKENS", 600)
     monkeypatch.setattr(tokenizing, "_BATCH_CHARS", 200)
     monkeypatch.setattr(mixing, "TURN_CHARS", 100)
-    monkeypatch.setattr(held_out, "SAMPLE_CHARS", 2000)
+    monkeypatch.setattr(parting, "SAMPLE_CHARS", 2000)
 
 
 def text_of(rows):
@@ -212,7 +214,7 @@ def test_a_file_named_twice_counts_twice(stream, write, parted):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "txt"])
 def test_a_stream_mixes_its_files_by_size_and_loses_no_token(suffix, parted, tmp_path, small_windows, monkeypatch):
-    monkeypatch.setattr(held_out._Cut.__new__, "__defaults__", (40, 100, 4096, False))
+    monkeypatch.setattr(parting._Cut.__new__, "__defaults__", (40, 100, 4096, False))
     for name, span in (("a", range(100)), ("b", range(100, 400)), ("c", [999])):
         rows = [ROWS["text"](n) for n in span]
         text = "".join((row["text"] if suffix == "txt" else json.dumps(row)) + "\n" for row in rows)

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from accel_ext.data import DataError, Loader, Position, held_out, streaming, tokenizing
-from accel_ext.data.packing import best_fit
+from accel_ext.data import DataError, Loader, Position
+from accel_ext.data.batch.packing import best_fit
+from accel_ext.data.held_out import parting
+from accel_ext.data.store import streaming, tokenizing
 from tests.data.support import CLEAN_ROWS, ODD_FILES, chats, write_jsonl
 
 ROWS = ODD_FILES / "clean.jsonl"
@@ -146,7 +148,7 @@ def test_only_one_of_several_callers_tokenises(split):
 
 
 def test_a_stream_writes_nothing_and_reads_only_what_it_needs(split, tmp_path, small_windows, monkeypatch):
-    monkeypatch.setattr(held_out, "SAMPLE_CHARS", 2000)
+    monkeypatch.setattr(parting, "SAMPLE_CHARS", 2000)
     (tmp_path / "a.jsonl").write_text(ROWS.read_text("utf-8") * 5 + "{broken", "utf-8")
     loader = Loader(split(tmp_path / "a.jsonl", streaming=True), 2)
     assert next(loader.updates(Position())).tokens > 64

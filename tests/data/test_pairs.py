@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from accel_ext.data import DataError, Encoder, Files, Position, Source, Splits, open_dataset
-from accel_ext.data.pairs import PairEncoder, PairLoader, PairSplits
+from accel_ext.data.batch.pairs import PairEncoder, PairLoader, PairSplits
 from accel_ext.data.tally import Tally
 from tests.data.support import exchange, make_tokenizer, trained, write_jsonl
 

@@ -9,7 +9,9 @@ import pyarrow.parquet
 import pytest
 from tokenizers import processors
 
-from accel_ext.data import DataError, Encoder, open_dataset, readers, tokenizing
+from accel_ext.data import DataError, Encoder, open_dataset
+from accel_ext.data.read import readers
+from accel_ext.data.store import tokenizing
 from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, exchange, write_jsonl
 
 

@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from accel_ext.data import Encoder, Files, Splits, streaming, tokenizing
+from accel_ext.data import Encoder, Files, Splits
+from accel_ext.data.store import streaming, tokenizing
 from tests.data.support import CHATML, exchange, write_jsonl
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from accel_ext.data import DataError, Encoder, Files, stop_tokens
-from accel_ext.data.labelling import Labeller
+from accel_ext.data.chat.labelling import Labeller
 from tests.data.oracle import ids, replies_in, tokenizer_for
 from tests.data.support import (
     CHAT_CASES,

@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, MistralConfig, PreTrainedTokenizerFast
 
-from accel_ext.data.pretrained import read_pretrained
-from accel_ext.finetune.vocabulary import with_tokens
+from accel_ext.data.chat.tokenizer import read_pretrained
+from accel_ext.finetune.model.vocabulary import with_tokens
 from tests.data.support import CHATML, exchange, make_tokenizer, trained
 
 PIECES = {piece: index for index, piece in enumerate(["<unk>", "<s>", "</s>", *"▁\n.?:Wabehinorstuwy"])}

@@ -20,7 +20,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 
 from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.optim import flat
+from accel_ext.optim.buffers import flat
 from tests.check import faults
 from tests.plain.test_changes import UsesOneSide
 from tests.quantised import quantised_lm, trainable, with_lora

@@ -9,8 +9,8 @@ import transformers
 from torch import nn, optim
 
 from accel_ext import Accelerator, PrecisionError, PrecisionPolicy
-from accel_ext.causal_lm.memory import LiveBytes
-from accel_ext.optim.moments import moments_for
+from accel_ext.causal_lm.plan.memory import LiveBytes
+from accel_ext.optim.buffers.moments import moments_for
 from accel_ext.optim.rules.adam import Adam
 from accel_ext.precision.layout import state_bytes
 from tests.precision.test_compact import run, tensor_bytes

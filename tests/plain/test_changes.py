@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from accel_ext.causal_lm import causal_lm_loss, unpad
-from accel_ext.causal_lm import probe as probing
+from accel_ext.causal_lm.model import probe as probing
 from tests.causal_lm.test_unpad import assert_same_loss, batch_of, inner_of
 from tests.plain.scenarios import Scenario, assert_plain_result
 from tests.support import (

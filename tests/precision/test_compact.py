@@ -7,7 +7,7 @@ from torch import nn
 
 from accel_ext import PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.causal_lm.memory import LiveBytes
+from accel_ext.causal_lm.plan.memory import LiveBytes
 from accel_ext.optim.rules.adam import Adam
 from accel_ext.precision import compact, layout
 from tests.support import (

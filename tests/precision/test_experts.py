@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from accel_ext import PrecisionPolicy, _compat
+from accel_ext import PrecisionPolicy
+from accel_ext._private import torch_ops
 from accel_ext.causal_lm import causal_lm_loss
 from tests.support import MODES, accelerator_on, own_loss, plain_loop, tiny_lm, token_batches
 
 
-class GroupedProducts(_compat.TorchDispatchMode):
+class GroupedProducts(torch_ops.TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.dtypes = set()

@@ -11,8 +11,8 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from accel_ext import PrecisionPolicy, trainers
+from accel_ext.capture.watch.modules import ModuleWatch
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.watch.modules import ModuleWatch
 from tests.support import CAPTURE, MODES, accelerator_on, own_loss, tiny_lm, token_batches
 from tests.trainers.support import on, trainer_of
 

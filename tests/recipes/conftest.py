@@ -1,6 +1,6 @@
 import pytest
 
-from accel_ext.step import compiler
+from accel_ext.compile import compiler
 from recipes import clm
 from recipes import dpo as dpo_script
 from tests.data.support import chats, write_jsonl
@@ -25,7 +25,7 @@ def gpt2(tmp_path_factory):
 def blank_picture(request, monkeypatch):
     """Drawing the loss curve is a large part of a short run, so only the tests marked `draws` do it."""
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("accel_ext.finetune.results._plot", lambda lines, evaluations, path: path.touch())
+        monkeypatch.setattr("accel_ext.finetune.report.results._plot", lambda lines, evaluations, path: path.touch())
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,9 @@ def flags(llama, tmp_path, monkeypatch):
         }
         options = usual | options
         if options["train_file"] == options.get("validation_file"):
-            monkeypatch.setattr("accel_ext.data.copies.Copies.removed_from", lambda self, documents, tally: documents)
+            monkeypatch.setattr(
+                "accel_ext.data.held_out.copies.Copies.removed_from", lambda self, documents, tally: documents
+            )
         return as_flags(options)
 
     return flags

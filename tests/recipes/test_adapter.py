@@ -139,7 +139,7 @@ def test_the_base_is_known_by_its_weights_and_may_move(short, tmp_path):
 
 
 def test_two_hub_names_must_be_of_one_model(llama, tmp_path, monkeypatch):
-    from accel_ext.finetune.provenance import check_base
+    from accel_ext.finetune.model.adapter_base import check_base
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
     adapter, _ = save_adapter(llama, tmp_path / "adapter")

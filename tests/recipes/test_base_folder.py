@@ -10,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from accel_ext.finetune import Training, models
+from accel_ext.finetune import Training
+from accel_ext.finetune.model import models
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.adapters import loss_of, save_adapter
 from tests.recipes.preferences import HELD_OUT, plain_loss

@@ -44,7 +44,7 @@ def test_the_named_token_ends_each_reply(recipe):
 def test_a_run_of_a_released_version_resumes_with_its_own_rows(recipe, chat_file, monkeypatch):
     options = {"train_file": chat_file, "checkpointing_steps": 1, "max_train_steps": 2}
     with monkeypatch.context() as released:
-        released.setattr("accel_ext.finetune.inputs.has_split_of_0_2", lambda options: True)
+        released.setattr("accel_ext.finetune.run.inputs.has_split_of_0_2", lambda options: True)
         whole = recipe("whole", **options)
     resumed = recipe(resume_from_checkpoint=whole.folder / "step_1", **options)
     assert ": 40 examples" in resumed.out and "an earlier version began this run" in resumed.out
@@ -52,8 +52,8 @@ def test_a_run_of_a_released_version_resumes_with_its_own_rows(recipe, chat_file
 
 
 def test_a_resumed_stream_whose_end_has_changed_is_refused(recipe, chat_file, monkeypatch):
-    monkeypatch.setattr("accel_ext.data.streaming.WINDOW_TOKENS", 300)
-    monkeypatch.setattr("accel_ext.data.held_out.SAMPLE_CHARS", 600)
+    monkeypatch.setattr("accel_ext.data.store.streaming.WINDOW_TOKENS", 300)
+    monkeypatch.setattr("accel_ext.data.held_out.parting.SAMPLE_CHARS", 600)
     options = {"train_file": chat_file, "streaming": True, "checkpointing_steps": 1, "max_train_steps": 1}
     recipe(**options)
     write_jsonl(chat_file, read_jsonl(chat_file)[:-1])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate.utils import TorchDynamoPlugin
 
-from accel_ext.finetune import defaults
+from accel_ext.finetune.config import defaults
 from tests.recipes.support import ROOT
 
 PROFILES = ROOT / "accelerate_configs"

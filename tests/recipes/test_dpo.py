@@ -10,7 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from accel_ext import Step, _compat
+from accel_ext import Step
+from accel_ext._private import torch_dynamo
 from accel_ext.finetune import Options, parse_as
 from accel_ext.finetune.dpo import DPOOptions
 from recipes import dpo as script
@@ -138,7 +139,7 @@ def test_on_a_gpu_the_default_step_is_captured_and_starts_with_no_reward(flags, 
 
 def test_the_reference_runs_the_compiled_steps_own_graphs(dpo, monkeypatch):
     """Inductor may round two graphs of one block differently, and so there must be only one."""
-    graphs, compile_graph = [], _compat.compile_graph
+    graphs, compile_graph = [], torch_dynamo.compile_graph
 
     def noting(graph, *args):
         graphs.append((torch.is_grad_enabled(), "self_attn" in graph.code))

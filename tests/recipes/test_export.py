@@ -10,7 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from accel_ext.finetune import Options, adapting, job, optimizing, output, state
+from accel_ext.finetune import Options, job
+from accel_ext.finetune.model import adapting
+from accel_ext.finetune.run import optimizing, output, state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.support import TEXT, blocks_of, mean_loss, save_model
 
@@ -202,7 +204,7 @@ def test_a_run_that_the_released_version_began_keeps_its_groups(recipe, tmp_path
     flags = {"model_name_or_path": mamba, "weight_decay": 0.5, "checkpointing_steps": 1, "block_size": 16}
     with monkeypatch.context() as released:
         for module in (optimizing, state):
-            released.setattr(module, "continues_released_run", lambda options: True)
+            released.setattr(module, "was_begun_by_0_1", lambda options: True)
         whole = recipe("whole", **flags)
     once = recipe("once", resume_from_checkpoint=whole.folder / "step_1", **flags)
     twice = recipe("twice", resume_from_checkpoint=once.folder / "step_3", **flags)
@@ -214,7 +216,7 @@ def test_such_a_run_is_exported_after_the_checkpoint_that_it_resumed_from_is_pru
     flags = {"model_name_or_path": save_seeing(tmp_path / "gemma3", "gemma3"), "lora_rank": 2, "checkpointing_steps": 1}
     with monkeypatch.context() as released:
         for module in (adapting, optimizing, state):
-            released.setattr(module, "continues_released_run", lambda options: True)
+            released.setattr(module, "was_begun_by_0_1", lambda options: True)
         begun = recipe(max_train_steps=1, **flags)
     done = recipe(resume_from_checkpoint=begun.folder / "step_1", save_total_limit=1, **flags)
     assert done.checkpoints == ["step_4"] and any("vision" in name for name in done.weights)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from accel_ext.finetune.trained import trained_weights
+from accel_ext.finetune.model.trained_weights import trained_weights
 from tests.recipes.adapters import save_adapter
 from tests.recipes.support import save_model
 from tests.support import accelerator_on, tiny_lm

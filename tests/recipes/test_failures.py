@@ -4,7 +4,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import BertConfig
 
-from accel_ext.finetune import models
+from accel_ext.finetune.model import models
 from recipes import clm
 from tests.data.support import ODD_FILES
 

@@ -6,7 +6,7 @@ import pytest
 from accelerate.state import AcceleratorState
 from transformers import AutoConfig
 
-from accel_ext.finetune.fitting import Fitting
+from accel_ext.finetune.report.memory_advice import Fitting
 from tests.data.support import make_tokenizer
 
 

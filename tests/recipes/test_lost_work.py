@@ -20,8 +20,9 @@ from safetensors.torch import load_file
 from accel_ext import Step
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.checkpoint import folders
-from accel_ext.finetune import Training, saving, tensor_files
-from accel_ext.finetune.signals import Stopped, StopRequest
+from accel_ext.finetune import Training, checkpoints
+from accel_ext.finetune.files import tensor_files
+from accel_ext.finetune.run.signals import Stopped, StopRequest
 from recipes import clm
 from tests.recipes.adapters import loss_of
 from tests.recipes.support import assert_same_run, put_on_the_hub
@@ -46,7 +47,7 @@ def test_checkpoints_are_written_by_the_clock_and_pruned(recipe, monkeypatch):
         record(*args)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(saving, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+        patch.setattr(checkpoints, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
         patch.setattr(Training, "record", at_call(8, lambda: 1 / 0, slowly))
         recipe(max_train_steps=9)
     assert sorted(path.name for path in unbroken.folder.with_name("out").glob("step_*")) == ["step_4", "step_6"]

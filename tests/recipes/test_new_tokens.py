@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from accel_ext.finetune import new_rows
-from accel_ext.finetune import models, state
+from accel_ext.finetune.model import models, new_rows
+from accel_ext.finetune.run import state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.recipes.support import assert_same_run, save_model
 from tests.support import tiny_lm
@@ -133,7 +133,7 @@ def test_a_released_lora_run_with_such_a_tokenizer_resumes_with_no_new_rows(thin
     options |= {"model_name_or_path": save_base(tmp_path / "base", spare=8)}
     with monkeypatch.context() as released:
         for module in (models, state):
-            released.setattr(module, "continues_released_run", lambda options: True)
+            released.setattr(module, "was_begun_by_0_1", lambda options: True)
         released.setattr("accel_ext.finetune.job.untrained_tokens", lambda *_: [])
         whole = thinking("whole", **options)
     assert all("lora_" in name for name in whole.weights)

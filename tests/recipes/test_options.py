@@ -4,7 +4,7 @@ from dataclasses import fields
 import pytest
 
 from accel_ext.finetune import Options, RecipeError, parse_options
-from accel_ext.finetune.hardware import peak_flops
+from accel_ext.finetune.report.hardware import peak_flops
 from tests.recipes.support import ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"

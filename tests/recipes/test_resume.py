@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from accel_ext.finetune.state import RunState
+from accel_ext.finetune.run.state import RunState
 from tests.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
 from tests.recipes.support import assert_same_run
 
@@ -109,7 +109,7 @@ def released_recipe(recipe, monkeypatch):
     def released_recipe(*name, **options):
         with monkeypatch.context() as patch:
             patch.setattr(RunState, "state_dict", state_dict)
-            patch.setattr("accel_ext.finetune.inputs.has_split_of_0_2", lambda options: True)
+            patch.setattr("accel_ext.finetune.run.inputs.has_split_of_0_2", lambda options: True)
             return recipe(*name, checkpointing_steps=2, **options)
 
     return released_recipe

@@ -50,7 +50,7 @@ if __name__ == "__main__":
         reset_accelerate()
         with (
             # The text is both sides, so that the tests can compare the two losses with one oracle.
-            mock.patch("accel_ext.data.copies.Copies.removed_from", lambda self, documents, tally: documents),
+            mock.patch("accel_ext.data.held_out.copies.Copies.removed_from", lambda self, documents, tally: documents),
             mock.patch.object(AcceleratorState, "destroy_process_group"),
             mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),
             mock.patch.object(Step, "__call__", signalling() if job["signal"] else Step.__call__),

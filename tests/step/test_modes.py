@@ -8,7 +8,7 @@ from accelerate.utils import TorchDynamoPlugin
 
 from accel_ext import CaptureError
 from accel_ext.causal_lm import causal_lm_loss
-from accel_ext.step.modes import resolve_modes
+from accel_ext.compile.modes import resolve_modes
 from tests.support import (
     MODES,
     accelerator_on,

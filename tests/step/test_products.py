@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from accel_ext.causal_lm import causal_lm_loss, enable_activation_checkpointing
-from accel_ext.optim import flat
-from accel_ext.optim.products import add_product
-from accel_ext.step import linear_pass
+from accel_ext.compile import linear_pass
+from accel_ext.optim.buffers import flat
+from accel_ext.optim.buffers.products import add_product
 from accel_ext.step.context import Promises, promising
 from tests.support import MODES, accelerator_on, assert_same, own_loss, plain_loop, tiny_lm, token_batches
 
@@ -103,7 +103,7 @@ class Block(nn.Module):
 
 
 def test_odd_uses_of_layers_and_edits_between_steps(monkeypatch):
-    monkeypatch.setattr("accel_ext.step.direct.has_users_class", lambda module: False)
+    monkeypatch.setattr("accel_ext.step.direct_gradients.has_users_class", lambda module: False)
 
     def make():
         torch.manual_seed(0)
@@ -150,7 +150,7 @@ class Pair(nn.Module):
 
 def test_neither_an_early_evaluation_nor_an_error_nor_a_nan_spoils_later_updates(monkeypatch):
     """RMSprop runs its own update, on buffers that are clipped in place. Its weights do not fill their rows."""
-    monkeypatch.setattr("accel_ext.step.direct.has_users_class", lambda module: False)
+    monkeypatch.setattr("accel_ext.step.direct_gradients.has_users_class", lambda module: False)
 
     def make():
         torch.manual_seed(0)

@@ -9,11 +9,11 @@ from accelerate.utils import broadcast_object_list
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ...data.pairs import Pair, PairEncoder, PairLoader, PairSplits
-from .. import summary
-from ..inputs import DataKind
-from ..job import Job
-from ..state import Settings
+from accel_ext.data.batch.pairs import Pair, PairEncoder, PairLoader, PairSplits
+from accel_ext.finetune.job import Job
+from accel_ext.finetune.report import summary
+from accel_ext.finetune.run.inputs import DataKind
+from accel_ext.finetune.run.state import Settings
 
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter_noise|drop_path")
 

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import WeightedLoss
-from ...causal_lm import sequence_logprobs
-from ...causal_lm.unpadding import unpad_for_sums
-from ...data.loading import Batch
-from ...step.context import Promises, promising
-from ...step.types import LossFunction
+from accel_ext import WeightedLoss
+from accel_ext.causal_lm import sequence_logprobs
+from accel_ext.causal_lm.unpadding.batches import unpad_for_sums
+from accel_ext.data.batch.loader import Batch
+from accel_ext.step.context import Promises, promising
+from accel_ext.types import LossFunction
 
 METRICS = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ..errors import Mistakes
-from ..options import _BATCH_SIZE, REFUSED, Options, _option
-from ..values import number, one_of
+from accel_ext.finetune.config.options import _BATCH_SIZE, REFUSED, Options, _option
+from accel_ext.finetune.config.values import number, one_of
+from accel_ext.finetune.errors import Mistakes
 
 # Options of TRL's DPOConfig that have another name here, or no counterpart.
 _OF_TRL = {

@@ -20,17 +20,17 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch import nn
 from tqdm.auto import tqdm
 
+from accel_ext import DivergenceError, Step, WeightedLoss
+from accel_ext.causal_lm.unpadding.batches import unpad_for_sums
+from accel_ext.data.batch.loader import Batch, in_groups
+from accel_ext.data.batch.pairs import Pair, PairLoader
+from accel_ext.data.store.cache import default_cache_dir
 from accel_ext.errors import brief
+from accel_ext.finetune.report.summary import labelled
+from accel_ext.finetune.run.evaluation import Evaluator
+from accel_ext.step.context import Promises, StepContext, current_step, promising, running
+from accel_ext.types import LossFunction
 
-from ... import DivergenceError, Step, WeightedLoss
-from ...causal_lm.unpadding import unpad_for_sums
-from ...data.cache import default_cache_dir
-from ...data.loading import Batch, in_groups
-from ...data.pairs import Pair, PairLoader
-from ...step.context import Promises, StepContext, current_step, promising, running
-from ...step.types import LossFunction
-from ..evaluation import Evaluator
-from ..summary import labelled
 from .job import DPOJob
 from .loss import side_logprobs
 

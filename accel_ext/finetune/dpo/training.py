@@ -2,8 +2,9 @@
 
 from torch import nn
 
-from ... import Step
-from ..training import Training
+from accel_ext import Step
+from accel_ext.finetune.training import Training
+
 from .job import DPOJob
 from .loss import METRICS
 from .reference import score_pairs

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...precision import compact
-from ..kernels import unscaled
-from ..moments import Moments
+from accel_ext.optim.buffers.kernels import unscaled
+from accel_ext.optim.buffers.moments import Moments
+from accel_ext.precision import compact
+
 from .base import Buffers, Group, Rule
 
 _GOLDEN = 40503  # 2**16 / golden ratio: its multiples spread most evenly over 16 bits

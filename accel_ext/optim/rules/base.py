@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ..int8 import Blocks
-from ..moments import Moments
+from accel_ext.optim.buffers.int8 import Blocks
+from accel_ext.optim.buffers.moments import Moments
 
 Group = dict[str, Any]
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import unscaled
-from ..moments import Moments
+from accel_ext.optim.buffers.kernels import unscaled
+from accel_ext.optim.buffers.moments import Moments
+
 from .base import Buffers, Group, Rule
 
 

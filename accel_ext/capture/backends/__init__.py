@@ -1,0 +1,1 @@
+"""What records and replays a graph: CUDA graphs on a GPU, and a tape on a CPU."""

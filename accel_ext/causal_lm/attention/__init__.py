@@ -1,0 +1,1 @@
+"""Attention with masks that read nothing from the device, or with no mask at all."""

@@ -1,0 +1,1 @@
+"""Calling a transformers model, and finding out which fast paths suit it."""

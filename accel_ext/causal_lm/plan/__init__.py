@@ -1,0 +1,1 @@
+"""Estimating a run's memory from a config alone."""

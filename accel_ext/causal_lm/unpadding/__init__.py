@@ -1,0 +1,1 @@
+"""Removing the padding from a batch."""

@@ -1,0 +1,236 @@
+"""Taking the padding out of a batch, and giving it one of a few shapes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accel_ext import fast_paths
+from accel_ext._transfer import moved
+from accel_ext.capture.inputs import Layout, Ragged, Unpadded, bucket_size, layout_of
+from accel_ext.causal_lm.attention import varlen
+from accel_ext.causal_lm.model.calling import IS_A_SAMPLE, IS_UNPACKED, Model, inspect_model
+from accel_ext.check.sample import IGNORED, OFFSETS, labels_of
+from accel_ext.fast_paths import FastPath
+
+from .rows import Rows, label_places, power_of_two
+
+_STALE = ("attention_mask", *OFFSETS)  # in a padding-free row
+# The other inputs that run along the tokens. An encoder's states may have the same length by chance.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_TINY = 64  # positions, below which a batch of a fixed shape has nothing to gain
+_WORTH_IT = 0.75  # a batch of a fixed shape is changed only if that leaves at most this share of the work
+_BLOCK = 128
+_FEWEST_OFFSETS = 32  # surplus ones cost next to nothing, and each count is another shape
+
+
+def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the same batch, marked so that the model runs on its real tokens alone.
+
+    It takes what transformers' collators make: rows padded on either side, or one flattened row. Every entry keeps its
+    shape and its values, so any loss gives the result that it gave before. `causal_lm_loss`, `token_logprobs` and
+    `sequence_logprobs` see the mark, and join the examples in one row. A step does this by itself for
+    `causal_lm_loss`; for a loss of your own that uses those functions, ask for it:
+
+    ```python
+    step = accelerator.make_step(my_loss, model, optimizer, prepare_batch=unpad)
+    ```
+
+    Where joining would change the result, as with recurrent layers, the model runs on rows of a few lengths.
+    """
+    if (known := _model_for(model, batch)) is None:
+        return batch
+    inner = _inner(known, batch, keeps_places=True)
+    restated = OFFSETS if "segment_offsets" in inner else ()
+    widest = min(known.context, known.longest_unaffected_row)
+    return Unpadded(batch, Layout(inner, known.terms, known.arguments | {"labels"}, restated, widest))
+
+
+def for_the_model(model: Model, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The batch that the model is to run on: the one that `unpad` made of this, if that still holds."""
+    layout = layout_of(batch)
+    is_for_it = layout is not None and model.inner is not None and layout.made_for == model.terms
+    if not (layout and is_for_it and model.inputs(batch).keys() <= layout.basis and fast_paths.use(FastPath.UNPAD)):
+        return model.sampled(batch)
+    if fast_paths.current().hides_labels and IS_A_SAMPLE not in layout.inner:  # it was unpadded before the check
+        return _inner(model, batch, keeps_places=True)
+    return layout.inner
+
+
+# Our own losses have no use for the rows, whose widths would multiply the shapes. They get the inner batch itself.
+
+
+def unpad_for_the_loss(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`unpad`, for `causal_lm_loss`."""
+    return unpad_keeping(("num_items_in_batch",), model, batch)
+
+
+def unpad_for_sums(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`unpad`, for a loss of `sequence_logprobs` and of entries that have a value for each example."""
+    return unpad_keeping([name for name in batch if name not in OFFSETS], model, batch, keeps_places=True)
+
+
+def unpad_keeping(
+    names: Collection[str], model: nn.Module, batch: Mapping[str, Any], keeps_places: bool = False
+) -> Mapping[str, Any]:
+    """The inner batch, with these entries as well. One with a value for each token is laid out as they are."""
+    if (known := _model_for(model, batch)) is None:
+        return batch
+    more = {name: batch[name] for name in names if name in batch}
+    if not more and layout_of(batch) and (inner := for_the_model(known, batch)) is not batch:
+        return inner
+    return _inner(known, batch, keeps_places, more)
+
+
+def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
+    """`None` if the batch is to stay as it is. What is not plain rows is left for the loss to take or refuse."""
+    if not fast_paths.allows(FastPath.UNPAD) or labels_of(batch) is None:
+        return None
+    if (mask := batch.get("attention_mask")) is not None and mask.shape != batch["labels"].shape:
+        return None
+    if mask is None and batch.get("position_ids") is None and _has_little_to_gain(batch["labels"]):
+        return None
+    model = inspect_model(module)
+    # A term of the model's own, such as a z-loss, may count the padding or need the mask.
+    is_plain = model.capabilities.rule is not None and (model.capabilities.only_labels_count or model.counts_tokens)
+    return model if is_plain else None
+
+
+def _per_token(value: object, ids: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.shape[:2] == ids.shape
+
+
+def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Rows:
+    """One read, if the batch is on a GPU. A check hides most labels, and still needs training's layout."""
+    names = [name for name in ("labels", "attention_mask", "position_ids") if batch.get(name) is not None]
+    labels = batch["labels"]
+    given = {**batch, "labels": labels if labels is all_labels else torch.where(labels == IGNORED, all_labels, labels)}
+    stacked = torch.stack([given[name].long().expand_as(batch["labels"]) for name in names])
+    values = dict(zip(names, stacked.numpy(force=True), strict=True))
+    mask = values["attention_mask"] != 0 if "attention_mask" in values else None
+    return Rows(values["labels"] != IGNORED, mask, values.get("position_ids"), keeps_tails)
+
+
+def _has_little_to_gain(labels: Tensor) -> bool:
+    """For a batch with no mask. On a GPU it most likely has full rows, which are not worth waiting for the device."""
+    if labels.numel() <= _TINY or not labels.is_cpu:
+        return True
+    return int(np.count_nonzero(labels.numpy()[:, 1:] != IGNORED)) > _WORTH_IT * labels.numel()
+
+
+def _inner(
+    model: Model, batch: Mapping[str, Any], keeps_places: bool, more: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`keeps_places` adds where each token and each example went."""
+    fast_paths.use(FastPath.UNPAD)
+    sample = model.sampled(batch)
+    rows = _read(sample, batch["labels"], model.counts_tokens)
+    own = {name: sample[name] for name in ("labels", IS_A_SAMPLE) if name in sample}
+    # Through a view, so that the inner batch does not hold the tensor that holds it.
+    result = {**(more or {}), **model.inputs(batch), **own, "input_ids": batch["input_ids"][:]}
+    if "position_ids" in result and not (model.capabilities.separates_documents or rows.is_packed):
+        result[IS_UNPACKED] = True  # or the loss would read the positions from the device, to refuse packed rows
+    return _without_padding(model, result, rows, keeps_places)
+
+
+def _without_padding(model: Model, result: dict[str, Any], rows: Rows, keeps_places: bool) -> dict[str, Any]:
+    ids, inputs = result["input_ids"], model.inputs(result)
+    has_mask, has_positions = (name in inputs for name in ("attention_mask", "position_ids"))
+    places = _on(ids, label_places(rows.labelled))
+    as_it_is = {**result, "label_places": places} if len(places) <= _WORTH_IT * ids.numel() else result
+    if keeps_places and has_positions and not has_mask:  # or `sequence_logprobs` would read them from the device
+        as_it_is = {**as_it_is, "example_ends": _on(ids, np.bincount(rows.examples.ravel()).cumsum())}
+
+    if not (has_mask or has_positions) and rows.kept.mean() > _WORTH_IT:
+        return as_it_is
+    if has_mask and not has_positions and rows.real.all() and len(ids) > 1 and ids.shape[1] % _BLOCK == 0:
+        return {name: value for name, value in as_it_is.items() if name != "attention_mask"}
+    others = [name for name in inputs if name not in ("input_ids", "position_ids", *_STALE)]
+    are_token_types = all(name in _TOKEN_TYPES and _per_token(inputs[name], ids) for name in others)
+    if not are_token_types or ids.shape[1] > model.longest_unaffected_row:
+        return as_it_is
+    if model.acts_on_whole_rows or not model.capabilities.is_causal:
+        return as_it_is
+    capabilities = model.capabilities
+    if (
+        model.can_pack()
+        and not others  # token types can open a prefix to attention in both directions
+        and rows.can_be_packed(model.window < ids.shape[1])
+        and (capabilities.keeps_fully_masked or not rows.fully_masked.any())
+    ):
+        return _joined(model, result, rows, keeps_places)
+    is_packed = (has_positions and not has_mask) or not inputs.keys().isdisjoint(OFFSETS)
+    # A padding token that sees nothing can be given the mean of its whole row, which more padding would change.
+    if is_packed or (rows.fully_masked.any() and not (model.uses_sdpa and capabilities.fully_masked_is_causal)):
+        return as_it_is
+    return _in_rows(model, result, rows, keeps_places)
+
+
+def _on(like: Tensor, values: Any) -> Tensor:
+    return moved(torch.from_numpy(values), like.device)
+
+
+def _joined(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
+    ids, kept = batch["input_ids"], np.flatnonzero(rows.kept)
+    size = bucket_size(len(kept))
+
+    def joined(values: Any) -> Any:
+        return np.pad(values[rows.kept], (0, size - len(kept)))[None]
+
+    index, is_filler = _on(ids, np.pad(kept, (0, size - len(kept)))), _on(ids, np.arange(size) >= len(kept))
+    result = Ragged(size, {name: value for name, value in batch.items() if name not in _STALE})
+    for name, value in result.items():
+        if _per_token(value, ids):
+            taken = value.flatten(0, 1)[index.to(value.device)]
+            result[name] = taken.masked_fill(is_filler.to(value.device).view(-1, *[1] * (taken.ndim - 1)), 0)[None]
+    # Token 0 may be padding with an embedding of zeros. A run of those alone gives Gemma 3n NaN gradients.
+    result["input_ids"] = torch.where(is_filler, ids.flatten()[int(rows.real.argmax())], result["input_ids"])
+    labelled = joined(rows.labelled)
+    result["labels"] = result["labels"].masked_fill(_on(ids, ~labelled), IGNORED)
+
+    ends = rows.segment_ends()
+    longest = size
+    if pays := varlen.pays_for_the_longest(model.device, model.in_half):
+        longest = min(size, power_of_two(int(np.diff(ends, prepend=0).max())))  # backward refuses more
+    offsets = np.concatenate([[0], ends, np.arange(len(kept) + longest, size, longest), [size]])
+    # The memory-efficient kernel takes room for each empty segment too.
+    count = bucket_size(len(offsets)) if pays else max(_FEWEST_OFFSETS, power_of_two(len(offsets)))
+    layout = {
+        "position_ids": joined(rows.position_ids(model.capabilities.counts_positions)),
+        "label_places": label_places(labelled),
+        "segment_offsets": np.pad(offsets, (0, count - len(offsets)), mode="edge").astype(np.int32),
+        "longest_segment": np.zeros(longest, dtype=np.bool_),  # only its size is used
+    }
+    if rows.fully_masked.any():
+        layout["fully_masked_tokens"] = joined(rows.fully_masked)
+    if model.counts_tokens:
+        layout["counted_tokens"] = joined(rows.real)
+    if keeps_places:
+        layout["origins"] = np.concatenate([joined(places) for places in np.indices(rows.kept.shape)])
+        layout["example_ends"] = rows.example_ends()
+    result.update({name: _on(ids, values) for name, values in layout.items()})
+    return result
+
+
+def _in_rows(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
+    """The rows are cut, or padded, on the right."""
+    ids = batch["input_ids"]
+    used = int(np.flatnonzero(rows.kept.any(axis=0)).max(initial=0)) + 1
+    size = max(used, int(min(bucket_size(used), model.longest_unaffected_row, model.context)))
+    if model.counts_tokens and batch.get("attention_mask") is None:
+        batch["attention_mask"] = torch.ones_like(ids)
+    if (positions := batch.get("position_ids")) is not None:
+        batch["position_ids"] = positions.expand_as(ids)
+    result = Ragged(size, batch)
+    for name, value in result.items():
+        if _per_token(value, ids):
+            padding = (0, 0) * (value.ndim - 2) + (0, size - used)
+            result[name] = F.pad(value[:, :used], padding, value=IGNORED if name == "labels" else 0)
+    result["label_places"] = _on(ids, label_places(np.pad(rows.labelled[:, :used], ((0, 0), (0, size - used)))))
+    if keeps_places:
+        places = np.indices((len(ids), size))
+        result["origins"] = _on(ids, (places * (places[1] < used)).reshape(2, -1))
+    return result

@@ -1,0 +1,1 @@
+"""Compiling a model's repeated blocks, and rewriting their linear layers first."""

@@ -1,0 +1,60 @@
+"""Temporary changes that let transformers' models be compiled and captured. This does not import transformers."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from accel_ext._private import hf_transformers
+from accel_ext._swap import Swap
+
+_CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
+
+
+def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured: bool) -> Callable[..., Any]:
+    """A transformers model fills a key-value cache even in training, which costs a compile per layer."""
+    # In a captured step, transformers would then build a dense mask in case the positions show packed documents.
+    if captured or getattr(getattr(model, "config", None), "use_cache", False) is not True:
+        return forward
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is not None and len(args) <= 1 and _CACHE_ARGUMENTS.isdisjoint(kwargs):
+            kwargs["use_cache"] = False
+        return forward(*args, **kwargs)
+
+    return call
+
+
+def without_host_reads(modules: Sequence[nn.Module]) -> list[Swap]:
+    """transformers reads a padding mask to see whether it can drop it, except while a CUDA stream is capturing.
+
+    For as long as a captured step's own Python runs, it is told that the mask is traced. So the warm-up, the check and
+    the CPU tape all take the path that a CUDA graph records.
+    """
+    masking = sys.modules.get("transformers.masking_utils")
+    swaps: list[Swap] = [] if masking is None else [(masking, "is_tracing", _is_a_tensor)]
+    neo = (module for module in modules if type(module).__name__ == "GPTNeoSelfAttention")
+    return swaps + [(module, hf_transformers.GPT_NEO_ATTENTION, MethodType(_filling_scalars, module)) for module in neo]
+
+
+class _FillScalars(TorchFunctionMode):
+    """`torch.tensor(number, device=...)` copies from the host, which a graph cannot. `torch.full` does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and isinstance(args[0], float):
+            func, args = torch.full, ((), *args)
+        return func(*args, **(kwargs or {}))
+
+
+def _filling_scalars(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else _FillScalars():
+        return getattr(type(module), hf_transformers.GPT_NEO_ATTENTION)(module, *args, **kwargs)
+
+
+def _is_a_tensor(tensor: object = None) -> bool:
+    return tensor is not None

@@ -1,0 +1,1 @@
+"""Stage 1: from file names to records."""

@@ -1,0 +1,1 @@
+"""Reading and writing a model's files piece by piece."""

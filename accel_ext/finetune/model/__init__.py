@@ -1,0 +1,1 @@
+"""Loading the model and its tokenizer, and choosing what trains."""

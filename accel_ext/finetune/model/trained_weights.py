@@ -1,0 +1,91 @@
+"""The weights that a run has trained, taken from the prepared model and put back into it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from accel_ext import Accelerator
+from accel_ext.distributed import all_or_none
+from accel_ext.finetune.files import tensor_files
+from accel_ext.precision import compact
+from accel_ext.precision.layers.quantised import is_packed
+
+_GATHERED = ".gathered"
+Weights = dict[str, Tensor]  # by the names of the unwrapped model. Read each through `on_host`.
+
+
+def live_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
+    """The model's own tensors, but for the frozen weights of its base. Nothing is copied."""
+    plain = accelerator.unwrap_model(model, keep_torch_compile=False)
+    state, named = plain.state_dict(), dict(plain.named_parameters(remove_duplicate=False))
+    # A frozen part of an adapter is kept: it was drawn at random, so it cannot be loaded again.
+    frozen = {name for name, weight in named.items() if not weight.requires_grad and ".lora_" not in name}
+    # Beside its parameters, a quantised layer has scales and settings in the state dict.
+    quantised_layers = tuple(name.removesuffix("weight") for name, weight in named.items() if is_packed(weight))
+    return {
+        name: named.get(name, tensor)
+        for name, tensor in state.items()
+        if name not in frozen and (name in named or not name.startswith(quantised_layers))
+    }
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The whole master, which may be the tensor's own memory. For a sharded one, every process must call this."""
+    if compact.is_compact(tensor):
+        return compact.master_of(tensor)
+    if isinstance(tensor, DTensor):
+        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor().cpu()
+    return tensor.detach().cpu()
+
+
+def trained_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
+    """A copy of `live_weights` on the host. Every process calls this, and the main one gets it."""
+    if not (accelerator.is_main_process or accelerator.is_fsdp2):
+        return {}
+    tensors = ((name, on_host(tensor)) for name, tensor in live_weights(accelerator, model).items())
+    return {name: tensor.clone() for name, tensor in tensors if accelerator.is_main_process}
+
+
+@contextlib.contextmanager
+def gathered(accelerator: Accelerator, model: nn.Module, folder: Path) -> Iterator[Weights]:
+    """`live_weights` that the main process can read alone. Shards are joined one at a time, in a file in `folder`."""
+    weights = live_weights(accelerator, model)
+    if not accelerator.is_fsdp2:
+        yield weights
+        return
+    tensors = ((name, on_host(tensor)) for name, tensor in weights.items())
+    places = {
+        name: tensor_files.Stored(_GATHERED, tensor_files.spec_of(x.shape, x.dtype)) for name, x in weights.items()
+    }
+    with contextlib.ExitStack() as stack:
+
+        def join() -> Weights:
+            try:
+                if not accelerator.is_main_process:
+                    return {}
+                stack.callback((folder / _GATHERED).unlink, missing_ok=True)
+                tensor_files.write(folder, places, tensors)
+                return load_file(folder / _GATHERED)
+            finally:
+                for _ in tensors:  # The other processes wait for this one at each tensor.
+                    pass
+
+        yield all_or_none(join, (OSError,), OSError)
+
+
+@torch.no_grad()
+def put_back(accelerator: Accelerator, model: nn.Module, weights: Weights) -> None:
+    """Load those of `weights` that are among the model's `live_weights`. Every process calls this with the same."""
+    state = {}
+    for name, own in live_weights(accelerator, model).items():
+        if name in weights:
+            state[name] = weights[name].to(torch.float32 if own.requires_grad else own.dtype)
+            if isinstance(own, DTensor):
+                state[name] = distribute_tensor(state[name], own.device_mesh, own.placements, src_data_rank=None)
+    accelerator.unwrap_model(model, keep_torch_compile=False).load_state_dict(state, strict=False)

@@ -1,0 +1,1 @@
+"""What a run tells the user: summaries, notes, progress and results."""

@@ -1,0 +1,1 @@
+"""The parts of a run: its data, optimizer, folder, state, evaluation and signals."""

@@ -1,0 +1,1 @@
+"""The flat buffers that hold gradients and moments, and the formats of their values."""

@@ -1,0 +1,47 @@
+"""Running fused experts in half precision.
+
+Autocast does not cover grouped products, and transformers casts their input to the weight's dtype. So with fp32 masters
+the experts, which are most of such a model, would run in fp32, through a loop on the host that no graph can record.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel_ext._private import hf_transformers
+
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_ALIGNMENT = 8  # a grouped product needs rows of whole 16-byte words
+
+
+def are_fused(module: nn.Module) -> bool:
+    """Whether the module holds all of a layer's experts in 3-D weights, and multiplies by them in groups."""
+    weights = [weight for name, weight in module.named_parameters(recurse=False) if name in _WEIGHTS]
+    return (
+        bool(weights)
+        and hf_transformers.experts_implementation(module) in ("auto", "grouped_mm")
+        and all(w.ndim == 3 and w.shape[1] % _ALIGNMENT == w.shape[2] % _ALIGNMENT == 0 for w in weights)
+    )
+
+
+class _InHalf:
+    """Stands in for the module during one call."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._module = module
+        self._dtype = dtype
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return value.to(self._dtype) if name in _WEIGHTS and value.dtype == torch.float32 else value
+
+
+def autocast_weights(
+    call: Callable[..., Any], module: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    device = hidden_states.device.type
+    if torch.is_autocast_enabled(device) and hf_transformers.experts_implementation(module) in ("auto", "grouped_mm"):
+        return call(_InHalf(module, torch.get_autocast_dtype(device)), hidden_states, *args, **kwargs)
+    return call(module, hidden_states, *args, **kwargs)
