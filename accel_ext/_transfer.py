@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 def _may_skip_waiting(source: Tensor, device: torch.device) -> bool:
-    """CUDA has read pageable memory by the time the call returns, and keeps pinned memory until it has been read.
+    """Whether a copy can be non-blocking.
+
+    CUDA has read pageable memory by the time the call returns, and keeps pinned memory until it has been read.
 
     Apple's MPS does neither, and would read a temporary after it is freed.
     """

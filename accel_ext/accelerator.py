@@ -85,7 +85,7 @@ class Accelerator(accelerate.Accelerator):
         self._start_afresh()
 
     def _extend_to_prepared_models(self) -> None:
-        """Such as DPO's reference. It must be stored and run as the policy will be, or the two would differ at once."""
+        """Apply the policy to models prepared earlier, such as DPO's reference, which must run as the policy does."""
         earlier = list(hf_accelerate.prepared(self, "models"))
         hf_accelerate.prepared(self, "models").clear()
         with self._preparation(earlier):

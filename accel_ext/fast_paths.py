@@ -38,7 +38,7 @@ _current: ContextVar[Selection | None] = ContextVar("selection", default=None)
 
 
 def current() -> Selection:
-    """Outside a step nothing is dropped."""
+    """Return the running code's selection. Outside a step nothing is dropped."""
     return _current.get() or Selection()
 
 

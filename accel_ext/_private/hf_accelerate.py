@@ -23,5 +23,8 @@ def has_load_hooks(accelerator: Any) -> bool:
 
 
 def retype_loader(loader: Any, subclass: type) -> None:
-    """A prepared loader hides `__class__` behind a property, so the plain assignment is refused."""
+    """Change a loader's class.
+
+    A prepared loader hides `__class__` behind a property, so the plain assignment is refused.
+    """
     object.__dict__["__class__"].__set__(loader, subclass)

@@ -29,7 +29,7 @@ def swaps_kernels(module: nn.Module) -> bool:
 
 
 def stop_swapping_kernels(model: nn.Module) -> None:
-    """Setting `use_kernels` would also reset each layer's `forward`."""
+    """Keep the kernels that the model has now. Setting `use_kernels` would also reset each layer's `forward`."""
     for module in filter(swaps_kernels, model.modules()):
         vars(module).update(_use_kernels=False, _kernels_mode=None)
 
@@ -81,5 +81,5 @@ def is_recomputed(module: nn.Module) -> bool:
 
 
 def checkpointing_switch(model: Any) -> Callable[..., None]:
-    """`gradient_checkpointing_enable` is deprecated in transformers 5.27, and its successor is missing in 5.17."""
+    """Return the method that turns on activation checkpointing. Its name differs between transformers 5.17 and 5.27."""
     return getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

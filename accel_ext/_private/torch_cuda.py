@@ -23,7 +23,7 @@ def allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
 
 
 def release_failed_capture(graph: Any, pool: Any, device: torch.device) -> None:
-    """Before torch 2.14, a capture that could not be ended never gives back its pool (pytorch/pytorch#190348)."""
+    """Free the pool of a capture that could not be ended, as torch does from 2.14 on (pytorch/pytorch#190348)."""
     with contextlib.suppress(RuntimeError):
         graph.pool()  # it raises unless the capture was ended
         return

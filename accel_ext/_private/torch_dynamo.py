@@ -37,7 +37,7 @@ def traced_value(node: Any) -> Any:
 
 
 def is_checkpoint_call(node: Any) -> bool:
-    """Its arguments are a graph, and then that graph's inputs."""
+    """Whether this node calls a checkpointed block. Its arguments are a graph, and then that graph's inputs."""
     return node.op == "call_function" and getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
 
 
@@ -47,7 +47,7 @@ def is_plain_in_trace(node: Any) -> bool:
 
 
 def with_fixed_shapes(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Inside a backend: example values for inputs that it adds to the graph."""
+    """Return fake tensors for the inputs that a backend adds to its graph. Call it inside the backend."""
     mode = torch._guards.TracingContext.get().fake_mode
     return [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]  # type: ignore[union-attr]
 
@@ -73,7 +73,7 @@ def dynamo_error() -> type[Exception]:
 
 
 def is_dynamo_signal(error: Exception) -> bool:
-    """Dynamo steers itself by exceptions, which a backend must let through."""
+    """Whether this is an exception by which Dynamo steers itself, and which a backend must let through."""
     return isinstance(error, torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
 
 

@@ -106,7 +106,7 @@ def release_ddp_reducer(ddp: DistributedDataParallel, ddp_handler: Any) -> None:
 
 
 def drop_unreduced_gradients(model: nn.Module) -> None:
-    """In the middle of a window FSDP2 keeps the gradients on its gathered parameters, where `p.grad` does not lead."""
+    """Drop the gradients that FSDP2 keeps on its gathered parameters in mid-window, where `p.grad` does not lead."""
     states = (module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state"))  # type: ignore[operator]
     for state in states:
         for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
@@ -118,7 +118,7 @@ def drop_unreduced_gradients(model: nn.Module) -> None:
 
 
 def broadcast_ddp_buffers(ddp: DistributedDataParallel) -> None:
-    """What DDP does before each forward, so that BatchNorm's statistics are the same on every process."""
+    """Broadcast the buffers as DDP does before each forward, so that BatchNorm's statistics agree on every process."""
     wanted = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
     if wanted and ddp.modules_buffers:
         ddp._sync_buffers()

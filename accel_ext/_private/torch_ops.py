@@ -53,7 +53,7 @@ def pin_storage_id(tensor: Tensor) -> Any:
 
 
 def is_operator(function: Any) -> bool:
-    """False for a higher-order operator, which takes Python functions."""
+    """Whether this is an ATen or custom operator, and not a higher-order one that takes Python functions."""
     return isinstance(function, torch._ops.OpOverload)
 
 

@@ -45,5 +45,5 @@ def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
 
 
 def mark_optimizer_stepped(optimizer: Any) -> None:
-    """Schedulers warn when they are stepped before `optimizer.step()` has been called."""
+    """Mark the optimizer as stepped, or its schedulers would warn that they were stepped first."""
     optimizer._opt_called = True

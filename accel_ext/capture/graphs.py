@@ -110,7 +110,7 @@ class Graphs(Runner):
         return sum(entry.replay is not None for entry in self._entries.values())
 
     def note_change(self, change: Change | None) -> None:
-        """Every graph has the old state baked in."""
+        """Drop the graphs after a change, since each has the old state baked in."""
         self._changes_in_a_row = self._changes_in_a_row + 1 if change else 0
         if change is None or self.failure is not None:
             return
@@ -147,7 +147,7 @@ class Graphs(Runner):
         self.free_graphs()
 
     def free_graphs(self) -> None:
-        """Signatures that have warmed up are recorded again when they next come."""
+        """Free the graphs. Signatures that have warmed up are recorded again when they next come."""
         for entry in self._entries.values():
             entry.replay, entry.checks = None, 0
         self._update = None
@@ -172,7 +172,7 @@ class Graphs(Runner):
         self.restarts[change] = self.restarts.get(change, 0) + 1
 
     def _direct(self, function: Function) -> Any:
-        """With no graph. It works in the graphs' idle memory, or else activations would take their room twice."""
+        """Run `function` with no graph, in the graphs' idle memory, or activations would take their room twice."""
         return self.backend.run(function, borrow=self._lends_memory)
 
     def _uncaptured(self, function: Function) -> Any:
@@ -181,7 +181,7 @@ class Graphs(Runner):
         return result
 
     def _reclaim_memory(self) -> None:
-        """Before a graph is replayed or recorded."""
+        """Free the graphs if an uncaptured call left a tensor in their memory. Call this before a graph is used."""
         if not self.backend.is_safe_to_replay():
             self._lends_memory = False
             self._note_restart("the graphs' memory, where an uncaptured call left a tensor")
@@ -369,7 +369,10 @@ class Graphs(Runner):
         return entry
 
     def _share_warm_up(self, entry: _Entry) -> None:
-        """The audit compares two calls of one size. What it finds about the loss then holds for the other sizes."""
+        """Skip the warm-up if another size of this kind of batch has passed it.
+
+        The audit compares two calls of one size. What it finds about the loss then holds for the other sizes.
+        """
         if any(other.kind == entry.kind and other.agreeing_steps >= _WARM_UP_STEPS for other in self._entries.values()):
             entry.agreeing_steps, entry.audit = _WARM_UP_STEPS, None
 
@@ -440,7 +443,9 @@ class Graphs(Runner):
         return None
 
     def run_update(self, function: Function, settings: Hashable) -> Any:
-        """The update takes no batch and is our own code, so it needs one warm-up and no audit.
+        """Run or replay the update.
+
+        The update takes no batch and is our own code, so it needs one warm-up and no audit.
 
         It cannot be undone, and so cannot be checked. It is recorded once a micro-batch's graph has passed its check.
         """

@@ -78,7 +78,7 @@ class _Seal:
 
 
 def layout_of(batch: Any) -> Layout | None:
-    """If the batch has been through `unpad`, and nothing that the model reads has been replaced or written to since."""
+    """Return what `unpad` made of the batch, unless something that the model reads has been replaced or written to."""
     seal = getattr(batch.get("input_ids"), _LAYOUT, None) if isinstance(batch, Mapping) else None
     return seal.layout if seal is not None and seal.holds_for(batch) else None
 
@@ -105,7 +105,7 @@ class Unpadded(dict[str, Any]):
         return (dict, (dict(self),)) if (layout := layout_of(self)) is None else (Unpadded, (dict(self), layout))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """Accelerate moves a batch with this, and otherwise calls its type with the entries alone."""
+        """Move the tensors. Accelerate moves a batch with this, and otherwise calls its type with the entries alone."""
         return map_tensors(lambda tensor: tensor.to(*args, **kwargs), self)
 
     @property
@@ -118,7 +118,7 @@ class Unpadded(dict[str, Any]):
         return [name for name, x in tensors if x.shape[:2] == shape or name == "position_ids"]
 
     def widened(self, width: int) -> "Unpadded":
-        """With padding on the right."""
+        """Return the batch with padding on the right."""
         layout = layout_of(self)
         assert layout is not None
         entries = dict(self)

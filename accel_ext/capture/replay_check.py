@@ -32,7 +32,7 @@ class Reading(NamedTuple):
         )
 
     def distance_from(self, other: "Reading") -> float:
-        """Between the gradients, as a share of the other's norm. It is NaN if either has overflowed."""
+        """The distance between the gradients, as a share of the other's norm. It is NaN if either has overflowed."""
         return float((self.sketch - other.sketch).norm() / other.sketch.norm())
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ class Runner:
         return False
 
     def note_change(self, change: Change | None) -> None:
-        """Called before each micro-batch, with what the user has changed if anything."""
+        """Take note of what the user has changed, if anything. This comes before each micro-batch."""
 
     def note_counter(self, name: str) -> None:
         """The call that was recorded changed this number. Nothing shows whether the loss will ever depend on it."""

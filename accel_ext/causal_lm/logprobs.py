@@ -91,7 +91,7 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 
 
 def _example_ends(batch: Mapping[str, Any]) -> Tensor | None:
-    """Among all the positions, unless each row is one example."""
+    """Return where each example ends among all the positions, or `None` if each row is one example."""
     if "example_ends" in batch or batch.get("attention_mask") is not None:
         return batch.get("example_ends")
     if (positions := batch.get("position_ids")) is not None:
@@ -106,7 +106,9 @@ def _example_ends(batch: Mapping[str, Any]) -> Tensor | None:
 
 
 def _sums(values: Tensor, ends: Tensor) -> Tensor:
-    """Running sums in fp64 lose nothing that fp32 would keep, and unlike atomic adds give the same bits each time.
+    """Sum `values` between the `ends`.
+
+    Running sums in fp64 lose nothing that fp32 would keep, and unlike atomic adds give the same bits each time.
 
     A value that is not finite would spoil every later sum, so those are added apart, where the order does not matter.
     """

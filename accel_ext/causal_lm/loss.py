@@ -56,7 +56,10 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
 def next_token_loss(
     known: Model, batch: Mapping[str, Any], divisor: Tensor | None = None, entropy: bool = False
 ) -> WeightedLoss:
-    """`divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics."""
+    """Compute `causal_lm_loss` for a model that has been probed.
+
+    `divisor` replaces the number of labels in the mean, and `entropy` adds the predictions' sum to the metrics.
+    """
     batch, is_chunked = known.shortened(for_the_model(known, batch)), known.takes_over_the_head()
     targets = targets_of(batch) if is_chunked else all_targets(batch)
     weight = (targets != IGNORED).sum()

@@ -29,7 +29,7 @@ class Trial(Protocol):
         """The coarsest in which the plain model computed."""
 
     def plain(self, scale: float, *, cut: bool = True, in_fp32: bool = False) -> Measurement:
-        """Raises `CannotCheck` if the plain model cannot run. `cut` leaves out the tokens that no label needs."""
+        """Run the plain model, or raise `CannotCheck`. `cut` leaves out the tokens that no label needs."""
 
     def fast(self, dropped: frozenset[FastPath], scale: float) -> Measurement:
         """Run with all but these optimisations."""
@@ -67,7 +67,10 @@ class Check:
             raise Inconclusive("rounding alone changes the plain model's gradient on the sample too much")
 
     def _draws_by_shape(self, found: Measurement | str) -> bool:
-        """Noise such as NEFTune's can be too small to show in the comparison, and its size may follow the shape too."""
+        """Whether the user's code drew other random numbers on the fast path.
+
+        Noise such as NEFTune's can be too small to show in the comparison, and its size may follow the shape too.
+        """
         draws_others = not isinstance(found, str) and found.random_state != self._expected.random_state
         return draws_others and self._trial.runs_users_code
 

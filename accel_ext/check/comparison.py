@@ -62,7 +62,10 @@ class Comparison:
         self.worst_layer = self._names[int(self._by_layer.argmax())]
 
     def is_within(self, tolerance: Errors, noise: "Comparison | None" = None) -> bool:
-        """`noise` compares the plain model with itself. A model that magnifies rounding gets that much more."""
+        """Whether every error is within the tolerance.
+
+        `noise` compares the plain model with itself. A model that magnifies rounding gets that much more.
+        """
         if noise is None:
             return all(error <= limit for error, limit in zip(self.errors, tolerance, strict=True))
         # Rounding can send a token to another expert, and it does so in other layers from one run to the next.

@@ -19,7 +19,10 @@ class Schedule:
         self._retries = self._passed_over = 0
 
     def note_change(self, subject: str) -> None:
-        """Something that keeps changing, such as an annealed weight, counts the 1st, 2nd, 4th, 8th time and so on."""
+        """Ask for a check after a change.
+
+        Something that keeps changing, such as an annealed weight, counts the 1st, 2nd, 4th, 8th time and so on.
+        """
         self._changes[subject] += 1
         self._is_asked |= self._changes[subject].bit_count() == 1
 
@@ -30,14 +33,14 @@ class Schedule:
             self._is_asked = True
 
     def is_due(self, window_is_open: bool) -> bool:
-        """It is asked once for each micro-batch."""
+        """Whether a check should run now. It is asked once for each micro-batch."""
         self._passed_over += 1
         if self._retries and self._passed_over > 2 ** (self._retries - _RETRIES_AT_ONCE):
             return True
         return self._is_asked or (self.updates >= self._next and not window_is_open)
 
     def note_check(self, may_do_better: bool) -> None:
-        """`may_do_better` says that this batch showed nothing, and the next one might."""
+        """Plan the next check. `may_do_better` says that this batch showed nothing, and the next one might."""
         self._retries = self._retries + 1 if may_do_better else 0
         self._is_asked, self._passed_over = False, 0
         if self.updates >= self._next:

@@ -30,13 +30,13 @@ Sample = dict[str, Tensor]  # by key of the state dict
 
 
 def _adapter_weights(model: nn.Module) -> set[Tensor]:
-    """Even a frozen adapter is saved: it may have been trained earlier in the run."""
+    """Return the weights of adapters. Even a frozen adapter is saved: it may have been trained earlier in the run."""
     parts = (getattr(m, name, None) for m in model.modules() for name in getattr(type(m), "adapter_layer_names", ()))
     return {p for part in parts if isinstance(part, nn.Module) for p in part.parameters()}
 
 
 def _few_values(tensor: Tensor) -> Tensor:
-    """Evenly spaced, and with the last, where an embedding has the rows of added tokens."""
+    """Sample a tensor at even spaces, and at its end, where an embedding has the rows of added tokens."""
     flat = tensor.detach().reshape(-1)
     flat = flat.view(torch.uint8) if quantised.is_packed(tensor) else flat
     count = min(_VALUES, len(flat))
@@ -44,7 +44,7 @@ def _few_values(tensor: Tensor) -> Tensor:
 
 
 def sample_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> Sample:
-    """It is empty unless bitsandbytes has quantised the model."""
+    """Sample the model's frozen weights. The result is empty unless bitsandbytes has quantised the model."""
     packed = {name: p for name, p in model.named_parameters(remove_duplicate=False) if quantised.is_packed(p)}
     if not packed:
         return {}

@@ -38,7 +38,10 @@ def _flush(path: Path) -> None:
 
 
 def staging_folder(target: Path) -> Path:
-    """Hidden, and on the target's file system. A folder that exists may be a mount point, or hold the user's files."""
+    """Make the folder in which a checkpoint is written.
+
+    Hidden, and on the target's file system. A folder that exists may be a mount point, or hold the user's files.
+    """
     return target / _PARTIAL if target.is_dir() else target.with_name(f".{target.name}{_PARTIAL}")
 
 
@@ -115,7 +118,7 @@ def process_count(folder: Path) -> int | None:
 
 
 def _numbered(folder: Path, prefix: str) -> list[Path]:
-    """Oldest first."""
+    """List the numbered checkpoints, oldest first."""
     found = [
         (re.fullmatch(rf"{re.escape(prefix)}(\d+)", path.name), path) for path in folder.glob("*") if path.is_dir()
     ]

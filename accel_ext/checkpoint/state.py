@@ -186,7 +186,7 @@ class Checkpointer:
         return latest
 
     def _preflight(self, folder: Path, strict: bool, any_processes: bool) -> dict[str, Any]:
-        """Returns this process's own state, which is empty for a checkpoint of stock Accelerate."""
+        """Check a checkpoint, and return this process's own state. That is empty for one of stock Accelerate."""
         accelerator = self._accelerator
         saved_processes = folders.process_count(folder)
         changed = saved_processes not in (None, accelerator.num_processes)

@@ -8,7 +8,7 @@ from accel_ext.optim.buffers.flat import standalone
 
 
 def master_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Tied weights stay one tensor, and nothing else shares a storage."""
+    """Return the state dict with fp32 masters. Tied weights stay one tensor, and nothing else shares a storage."""
     state = model.state_dict()
     for name, value in state.items():
         if isinstance(value, Tensor):

@@ -45,7 +45,10 @@ def _with_input_gradient(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _own_entry_point(name: str) -> Callable[..., Any]:
-    """Dynamo files graphs and shape history under the code object. A new one keeps ours apart from everyone's."""
+    """Make a function for Dynamo to compile.
+
+    Dynamo files graphs and shape history under the code object. A new one keeps ours apart from everyone's.
+    """
     return types.FunctionType(_call.__code__.replace(co_name=f"{name}_{next(_serial)}"), globals())
 
 
@@ -90,7 +93,7 @@ class Compiler:
         return lambda *given: compiled(*new.arguments(given))
 
     def _compile_graph(self, build: Callable[[Any, Any], Any], graph: Any, inputs: Any) -> Any:
-        """Never raises: an error here would stop a forward pass or an update half way."""
+        """Compile a graph, or return it uncompiled. Raising would stop a forward pass or an update half way."""
         if self.failure is None:
             try:
                 with torch_ops.unobserved():

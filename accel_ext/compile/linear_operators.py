@@ -28,12 +28,12 @@ def handle_of(sink: ProductSink, device: torch.device) -> Tensor:
 
 
 def sink_of(tensor: Tensor) -> ProductSink | None:
-    """If it is a handle."""
+    """Return the sink that this tensor stands for, if it is a handle."""
     return getattr(tensor, "_accel_ext_sink", None)
 
 
 def add_by_handle(left: Tensor, right: Tensor, handle: Tensor) -> Tensor:
-    """`add_to_sink`. Its result is never read."""
+    """Implement `add_to_sink`. Its result is never read."""
     _sinks[handle.data_ptr()].add(left.t(), right)
     return torch.empty_like(handle)
 

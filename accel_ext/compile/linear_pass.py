@@ -40,7 +40,7 @@ def _is_unchanged(node: fx.Node) -> bool:
 
 
 def _before_widening(node: fx.Node) -> fx.Node:
-    """peft widens the input once for each adapter, and the product narrows it again."""
+    """Look through a cast to fp32. peft widens the input once for each adapter, and the product narrows it again."""
     if node.op == "call_method" and node.target == "to" and isinstance(source := node.args[0], fx.Node):
         after, before = torch_dynamo.traced_value(node), torch_dynamo.traced_value(source)
         is_widening = after.dtype == torch.float32 and before.dtype in (torch.float16, torch.bfloat16, torch.float32)
@@ -79,7 +79,7 @@ def _as_layer(node: fx.Node, values: dict[fx.Node, Any]) -> _Layer | None:
 
 
 def _matrix(indices: Sequence[int], arguments: Sequence[Any]) -> Tensor:
-    """A copy is needed only where a bucket of the optimizer ends between two of them."""
+    """Stack the weights. A copy is needed only where a bucket of the optimizer ends between two of them."""
     weights = [arguments[index].detach() for index in indices]
     return torch.cat(weights) if (joint := as_one_matrix(weights)) is None else joint
 
@@ -120,7 +120,7 @@ class Rewritten:
         return [*(given[index] for index in self.kept), *(extra(given) for extra in self.extras)]
 
     def _rewrite_body(self, node: fx.Node, body: fx.GraphModule, name: str) -> fx.GraphModule:
-        """Activation checkpointing makes a block one call of another graph. The call is pointed at `name`."""
+        """Rewrite the graph that activation checkpointing made of a block, and point the call at it, under `name`."""
         given: list[Any] = list(node.args[1:])
         # A weight that is also used outside the call is not shown to the body, which then leaves its layer alone.
         indices = [self._index.get(x) if isinstance(x, fx.Node) and len(x.users) == 1 else None for x in given]
@@ -147,7 +147,7 @@ class Rewritten:
         return _before_widening(layer.input), kind
 
     def _in_memory_order(self, layers: list[_Layer]) -> list[_Layer] | None:
-        """If their weights are one matrix already."""
+        """Sort the layers by address. Returns `None` unless their weights are then one matrix."""
         ordered = sorted(layers, key=lambda layer: self._values[layer.weight].data_ptr())
         return None if as_one_matrix([self._values[x.weight].detach() for x in ordered]) is None else ordered
 
@@ -163,7 +163,7 @@ class Rewritten:
         return not (needs_autograd or self._is_cast(layers[0])) and self._in_memory_order(layers) is not None
 
     def _can_join(self, layers: list[_Layer]) -> bool:
-        """Without copying any weights that would not be copied anyway, unless they are small."""
+        """Whether they can be one product without copying weights that are large and would not be copied anyway."""
         size = sum(self._values[layer.weight].numel() for layer in layers)
         return size <= _SMALL or self._is_cast(layers[0]) or self._can_use_view(layers)
 

@@ -60,7 +60,7 @@ def leaves_of(loss: Tensor, really: bool = False) -> list[Any] | None:
 
 @contextlib.contextmanager
 def left_without_gradients(weights: Iterable[Tensor]) -> Iterator[None]:
-    """For FSDP2, which reduces whatever gradients it finds during backward."""
+    """Keep these weights from getting a gradient. FSDP2 reduces whatever gradients it finds during backward."""
     with contextlib.ExitStack() as stack:
         for weight in (weight for weight in weights if weight.grad is None):
             stack.enter_context(weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)))

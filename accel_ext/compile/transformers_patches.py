@@ -17,7 +17,10 @@ _CACHE_ARGUMENTS = {"use_cache", "past_key_values", "cache", "position_ids"}
 
 
 def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured: bool) -> Callable[..., Any]:
-    """A transformers model fills a key-value cache even in training, which costs a compile per layer."""
+    """Wrap `forward` so that it fills no cache.
+
+    A transformers model fills a key-value cache even in training, which costs a compile per layer.
+    """
     # In a captured step, transformers would then build a dense mask in case the positions show packed documents.
     if captured or getattr(getattr(model, "config", None), "use_cache", False) is not True:
         return forward
@@ -31,7 +34,9 @@ def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured
 
 
 def without_host_reads(modules: Sequence[nn.Module]) -> list[Swap]:
-    """transformers reads a padding mask to see whether it can drop it, except while a CUDA stream is capturing.
+    """Return swaps under which transformers reads no mask from the device.
+
+    transformers reads a padding mask to see whether it can drop it, except while a CUDA stream is capturing.
 
     For as long as a captured step's own Python runs, it is told that the mask is traced. So the warm-up, the check and
     the CPU tape all take the path that a CUDA graph records.

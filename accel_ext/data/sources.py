@@ -242,7 +242,10 @@ def _stamps(paths: Iterable[Path]) -> list[Any]:
 
 
 def _without_filled_nulls(row: dict[str, Any], features: Any = None) -> dict[str, Any]:
-    """Arrow gives each nested object the keys of all the others, as nulls. `features` are a data set's types."""
+    """Remove the nulls that Arrow added.
+
+    Arrow gives each nested object the keys of all the others, as nulls. `features` are a data set's types.
+    """
     return {name: _without_nulls(value, features and features.get(name)) for name, value in row.items()}
 
 

@@ -40,7 +40,10 @@ class Checkpoints:
         return self.newest is not None and self.newest.absolute().parent.resolve() == self._job.output.folder.resolve()
 
     def is_due(self, update: Update, step: int) -> bool:
-        """By default, as often as takes a small share of the time. The clocks of processes may disagree."""
+        """Whether to save now.
+
+        By default, as often as takes a small share of the time. The clocks of processes may disagree.
+        """
         every = self._job.options.checkpointing_steps
         return time.monotonic() >= self._next if every == "auto" else update.is_due(step, every)
 
@@ -54,7 +57,7 @@ class Checkpoints:
             yield
 
     def _write(self, path: Path) -> None:
-        """A LoRA run's weights are saved as an adapter, in place of the model's file."""
+        """Write a checkpoint. A LoRA run's weights are saved as an adapter, in place of the model's file."""
         job, accelerator = self._job, self._job.accelerator
         if not job.options.uses_lora:
             accelerator.save_state(str(path))
@@ -71,7 +74,10 @@ class Checkpoints:
             accelerator.save_state(str(path))
 
     def save(self, step: int) -> None:
-        """If the run's folder takes no checkpoint, the temporary folder is tried, and the error says what is where."""
+        """Save `step_N`, and prune the older ones.
+
+        If the run's folder takes no checkpoint, the temporary folder is tried, and the error says what is where.
+        """
         job, started = self._job, time.monotonic()
         options, folder, is_main = job.options, job.output.folder, job.accelerator.is_main_process
         if step == self.step and (self.newest is None or self._is_at_home):
@@ -122,7 +128,7 @@ class Checkpoints:
 
 
 def _cause(error: CheckpointError, folder: Path) -> str:
-    """`torch.save` reports a full disk as a failed assertion."""
+    """Say why a checkpoint could not be written. `torch.save` reports a full disk as a failed assertion."""
     if isinstance(cause := error.__cause__ or error, OSError):
         return cause.strerror or brief(cause)
     return f"{folder} has {shutil.disk_usage(folder).free / 2**20:,.0f} MiB free: {brief(cause):.120}"

@@ -110,7 +110,10 @@ class Training:
         return self._open.enter_context(contextlib.closing(self._job.loader.updates(self.state.position)))
 
     def resume_or_evaluate(self) -> None:
-        """Entering the run calls this, while the model still has its starting weights. A subclass may extend it."""
+        """Load the checkpoint, or evaluate the untrained model.
+
+        Entering the run calls this, while the model still has its starting weights. A subclass may extend it.
+        """
         accelerator = self._job.accelerator
         if checkpoint := self._job.output.resume_from:
             self._checkpoints.load(checkpoint)
@@ -149,7 +152,7 @@ class Training:
         return [getattr(scheduler, "last_epoch", 0) for scheduler in self._step.schedulers]
 
     def _may_give_up(self) -> bool:
-        """In an evaluation, or in a forward or backward pass of an update that has changed no weight yet."""
+        """Whether the work may be dropped: an evaluation, or a pass of an update that has changed no weight yet."""
         is_before_update = self._epochs_before and self._epochs_before == self._epochs()
         return self._is_evaluating or bool(is_before_update and current_step.get())
 
@@ -193,7 +196,7 @@ class Training:
             self._progress.say(f"Stopped: {self._checkpoints.whereabouts(self.state.step)}")
 
     def _keep_the_last(self) -> None:
-        """The last checkpoint has the masters that the export may round, and outlives an export that fails."""
+        """Save the last checkpoint. It has the masters that the export may round, and outlives an export that fails."""
         job, state = self._job, self.state
         self._progress.flush()
         self._chosen = self.evaluator.final_step()

@@ -23,14 +23,17 @@ def refuse_plain_step(*_: Any) -> None:
 
 
 def _add_remainders(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """With these, the half weights and `optimizer.state_dict()` together hold the whole masters."""
+    """Add the remainders to a state dict.
+
+    With these, the half weights and `optimizer.state_dict()` together hold the whole masters.
+    """
     for index, parameter in enumerate(parameters_of([optimizer])):
         if index in saved["state"] and compact.is_compact(parameter):
             saved["state"][index] = {**saved["state"][index], REMAINDER: compact.remainder_of(parameter).bits}
 
 
 def _widen_moments(_: Optimizer, saved: dict[str, Any]) -> None:
-    """A state dict has torch's own keys and no codes, so that any Adam can load it."""
+    """Decode the moments in a state dict, so that any Adam can load it."""
     saved["state"] = {index: int8.widened(state) for index, state in saved["state"].items()}
 
 
@@ -41,7 +44,10 @@ def install(optimizer: Optimizer, restored: list[compact.Remainder]) -> None:
     withheld: dict[torch.Tensor, dict[str, Any]] = {}
 
     def withhold_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would cast the moments and remainders to the weight's dtype, and move them all to its device."""
+        """Keep the state from torch's loading.
+
+        torch would cast the moments and remainders to the weight's dtype, and move them all to its device.
+        """
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         pairs = zip(keys, parameters_of([optimizer]), strict=False)  # torch reports a mismatch itself
         withheld.clear()

@@ -69,7 +69,10 @@ class SkipCounter:
         return (self.in_a_row + more_skips >= MAX_SKIPS and scale <= 1) or scale < MIN_SCALE
 
     def record(self, overflowed: bool, scale: float, loss_scale: LossScale, diagnose: Callable[[], str]) -> None:
-        """`scale` is the loss scale after this update, or 1 without a scaler."""
+        """Count an update, and raise if the run has diverged.
+
+        `scale` is the loss scale after this update, or 1 without a scaler.
+        """
         self.in_a_row = self.in_a_row + 1 if overflowed else 0
         if not overflowed or not self.is_hopeless(scale):
             return

@@ -30,7 +30,10 @@ WRONG_MODEL = (
 
 
 def _move_into(view: Tensor, parameter: Tensor) -> None:
-    """After `zero_grad()` autograd allocates a new gradient. Moving each at once keeps one copy of the whole."""
+    """Move a gradient into its buffer.
+
+    After `zero_grad()` autograd allocates a new gradient. Moving each at once keeps one copy of the whole.
+    """
     if parameter.grad is not None and parameter.grad is not view:
         parameter.grad = view.copy_(parameter.grad)
 
@@ -96,7 +99,7 @@ class StockLoop:
     # Unscaling and clipping
 
     def unscale(self, optimizers: Sequence[PreparedOptimizer]) -> None:
-        """Half gradients would underflow, so they stay scaled."""
+        """Unscale the gradients. Half ones would underflow, so they stay scaled."""
         for optimizer in optimizers:
             if not optimizer.is_compact:
                 self.scale.unscale(optimizer.optimizer)
@@ -109,7 +112,7 @@ class StockLoop:
             )
 
     def _unscale_what_can_be(self) -> tuple[set[Tensor], Tensor]:
-        """Returns the parameters whose gradients are still scaled, and the scale."""
+        """Unscale, and return the parameters whose gradients are still scaled, and the scale."""
         self.unscale(self.optimizers)
         return set(
             parameters_of(o for o in self.optimizers if o.is_compact and self.scale.is_dynamic)
@@ -197,12 +200,12 @@ class StockLoop:
             self._unread = overflow, self.scale.value.clone()
 
     def settle(self) -> None:
-        """Before a checkpoint: leave nothing about the last update pending."""
+        """Leave nothing about the last update pending, as a checkpoint needs."""
         self.finish_iteration()
         self._count_skip()
 
     def restart(self, skips_in_a_row: int) -> None:
-        """After loading one."""
+        """Take up a checkpoint's count of skips."""
         self._unread, self.skips.in_a_row = None, skips_in_a_row
 
     def _count_skip(self) -> None:
@@ -242,7 +245,10 @@ class StockLoop:
         self._verified.add(id(optimizer))
 
     def refuse_wrong_model(self, held: Sequence[Tensor], reached: set[Tensor], names: dict[Tensor, str]) -> None:
-        """`held` are an optimizer's parameters, `reached` those that got a gradient, and `names` the models' own."""
+        """Raise if an optimizer is not attached to the model.
+
+        `held` are an optimizer's parameters, `reached` those that got a gradient, and `names` the models' own.
+        """
         if not any(p.requires_grad for p in held):  # a stand-in, as for optimizers that run in gradient hooks
             return
         strays = [p for p in held if p not in names]

@@ -55,7 +55,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
             compact_hooks.install(self.optimizer, self.store.restored)
 
     def build_buffers(self) -> None:
-        """At the end of `prepare`. Later, a forward pass would be holding the weights that this moves."""
+        """Build the buffers at the end of `prepare`. Later, a forward pass would hold the weights that this moves."""
         awaits_its_model = not self.is_compact and any(p.dtype in HALF_DTYPES for p in parameters_of([self.optimizer]))
         if self.needs_our_update and not awaits_its_model:
             self.store.refresh(weights_may_have_changed=True)

@@ -64,7 +64,7 @@ class Reducer:
         return []
 
     def abandon(self) -> None:
-        """The window is being discarded."""
+        """Forget the window, which is being discarded."""
 
     def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
         """Sum the gradients. Returns the sum of the weights, and for each parameter whether it has a gradient."""
@@ -87,7 +87,7 @@ class Reducer:
         return touched
 
     def count_votes(self, flags: list[float]) -> None:
-        """`flags` are what `with_flags` added."""
+        """Find which votes any process has set. `flags` are what `with_flags` added."""
 
     def after_update(self) -> None:
         pass
@@ -118,7 +118,10 @@ class AllReducer(Reducer):
         dist.all_reduce(value, dist.ReduceOp.MAX)
 
     def buckets(self, stores: Sequence[Store]) -> list[GradientBucket]:
-        """Backward goes through a model from its end, so a bucket is finished when its first parameter is."""
+        """List the buckets in the order of backward.
+
+        Backward goes through a model from its end, so a bucket is finished when its first parameter is.
+        """
         if (builds := [store.builds for store in stores]) != self._buckets[0]:
             places: dict[Tensor, int] = {parameter: place for place, parameter in enumerate(self._model.parameters())}
             buckets = [

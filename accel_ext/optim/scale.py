@@ -47,7 +47,7 @@ class LossScale:
     # In a stock loop, where each optimizer goes through the stages at its own pace
 
     def unscale(self, optimizer: Optimizer) -> None:
-        """At most once in an iteration."""
+        """Unscale the optimizer's gradients, at most once in an iteration."""
 
     def after_unscaling(self, optimizer: Optimizer) -> Tensor:
         """What is left to divide its gradients by: 1, or NaN if they overflowed, which clipping may have hidden."""

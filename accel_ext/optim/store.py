@@ -25,7 +25,7 @@ _params_of = itemgetter("params")
 
 
 def why_not_fused(optimizer: Optimizer, kinds: tuple[type, ...] = (AdamW, Adam, SGD)) -> str | None:
-    """A subclass may update differently, so the type must be exact."""
+    """Say why we cannot run this optimizer's update. A subclass may update differently, so the type must be exact."""
     name = type(optimizer).__name__
     if type(optimizer) not in kinds:
         return f"{name} is not torch.optim's {' or '.join(kind.__name__ for kind in kinds)}"
@@ -45,7 +45,7 @@ def int8_refusal(reason: str) -> PrecisionError:
 
 
 def refuse_unfit_for_int8(optimizer: Optimizer, sharded: bool) -> None:
-    """Only our own rule for Adam can read 8-bit moments."""
+    """Refuse an optimizer that cannot have 8-bit moments, which only our own rule for Adam can read."""
     if reason := "FSDP2 runs the optimizer's own step() on its shards" if sharded else why_not_compact(optimizer):
         raise int8_refusal(reason)
 

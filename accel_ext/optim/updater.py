@@ -47,7 +47,10 @@ class Updater:
         self.stores, self.reducer, self._max_grad_norm = stores, reducer, max_grad_norm
 
     def reduce(self, total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
-        """`total` is the weight that the gradients sum over. `touched` is, for each store, who has a gradient."""
+        """Sum the gradients over the processes.
+
+        `total` is the weight that the gradients sum over. `touched` is, for each store, who has a gradient.
+        """
         for store, mask in zip(self.stores, touched, strict=True):
             store.follow_hyperparameters(mask)
         return self.reducer.reduce(self.stores, total, touched)
@@ -59,7 +62,10 @@ class Updater:
         return Verdict(*judge(squares, total, scale, has_gradient, self.reducer.averaged_over, self._max_grad_norm))
 
     def apply(self, verdict: Verdict, compile: Compile, clear: bool) -> None:
-        """For an optimizer that runs its own `step`, this only gets the gradients ready for `finish`."""
+        """Update the weights.
+
+        For an optimizer that runs its own `step`, this only gets the gradients ready for `finish`.
+        """
         counts = [len(store.parameters) for store in self.stores]
         for store, live in zip(self.stores, verdict.live.split(counts), strict=True):
             if store.fused is not None:

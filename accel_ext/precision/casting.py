@@ -49,7 +49,10 @@ class Decision:
 
     @property
     def needs_fp32_range(self) -> bool:
-        """Autocast would cast it to half at each use, and undo the point of storing it wide."""
+        """Whether the weight must not be cast to half.
+
+        Autocast would cast it to half at each use, and undo the point of storing it wide.
+        """
         return self.why in (Why.ASKED, Why.TOO_LARGE)
 
     @property

@@ -50,7 +50,10 @@ class CompactParameter(nn.Parameter):
         return nn.Parameter(master_of(self), self.requires_grad).__reduce_ex__(protocol)
 
     def detach(self) -> Tensor:
-        """`AveragedModel` reads a weight in this way, and has no hook through which it could be given the master."""
+        """Return the master.
+
+        `AveragedModel` reads a weight in this way, and has no hook through which it could be given the master.
+        """
         if not torch.compiler.is_compiling() and cpython.calling_module() == "torch.optim.swa_utils":
             return master_of(self, self.device)
         return Tensor.detach(self)

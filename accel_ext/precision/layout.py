@@ -23,7 +23,7 @@ INT8_MOMENTS = 2 * (1 + 2 / 64)  # each of the two has a byte per value, and a b
 
 
 def state_bytes(layout: str, moments: str) -> BytesPerParameter:
-    """`moments` is the policy's choice."""
+    """Return the bytes that each parameter takes. `moments` is the policy's choice."""
     return LAYOUTS[layout]._replace(moments=INT8_MOMENTS) if moments == "int8" else LAYOUTS[layout]
 
 

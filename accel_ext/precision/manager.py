@@ -134,7 +134,7 @@ class PrecisionManager:
         self._models[model] = decisions
 
     def _keep_bits(self, model: nn.Module, decisions: list[Decision]) -> None:
-        """So that saving a model, or merging an adapter for a while, loses nothing to the dtypes chosen here."""
+        """Keep saving a model, or merging an adapter for a while, from losing anything to the dtypes chosen here."""
         downcast = {d.parameter for d in decisions if d.is_watched and d.is_downcast}
         if any(d.trainable for d in decisions) and any(d.after in HALF_DTYPES for d in decisions):
             bridges.save_masters_whole(model)
@@ -211,7 +211,10 @@ class PrecisionManager:
             )
 
     def accept_moves(self) -> None:
-        """We moved the masters ourselves, so new addresses are no sign of a round trip through half."""
+        """Accept the masters' new addresses.
+
+        We moved them ourselves, so they are no sign of a round trip through half.
+        """
         self._addresses = {}
         self.check()
 
@@ -263,7 +266,10 @@ class PrecisionManager:
         self._late_under_ddp = [self.names[p] for p in self._unreduced if p.requires_grad]
 
     def _refuse_round_trip(self) -> None:
-        """`.half()` and then `.float()` restores the dtype but not the bits. It shows as masters at new addresses."""
+        """Raise if the masters have been through half precision.
+
+        `.half()` and then `.float()` restores the dtype but not the bits. It shows as masters at new addresses.
+        """
         moved = [
             d
             for d in self._decisions

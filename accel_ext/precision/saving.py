@@ -23,7 +23,10 @@ def give_masters(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) 
 
 
 def declaring_masters(call: Callable[..., Any], model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    """`save_pretrained` notes the dtype of the first weight, and loading would round every master to that."""
+    """Have `save_pretrained` note fp32.
+
+    `save_pretrained` notes the dtype of the first weight, and loading would round every master to that.
+    """
     given = kwargs.get("state_dict")
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad or compact.is_compact(p))
     dtypes = {

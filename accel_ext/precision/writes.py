@@ -75,7 +75,10 @@ def _watched(module: nn.Module) -> dict[str, Tensor]:
 
 
 def merging(call: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Taking an adapter out of a half weight would not give the weight back, so it waits on the host meanwhile."""
+    """Keep the weight's bits during a merge.
+
+    Taking an adapter out of a half weight would not give the weight back, so it waits on the host meanwhile.
+    """
     if not layer.merged:
         vars(layer)["_accel_ext_unmerged"] = {name: p.to("cpu", copy=True) for name, p in _watched(layer).items()}
     return call(layer, *args, **kwargs)

@@ -44,7 +44,7 @@ class DirectGradients:
         self.survey([], False)
 
     def survey(self, modules: Sequence[nn.Module], has_added_code: bool) -> None:
-        """After a change to the models or the buffers."""
+        """Look at the modules again, after a change to the models or the buffers."""
         self._modules = modules
         weights = (weight for module in modules for weight in module.parameters(recurse=False))
         self._holds_all = all(self._window.place_of(weight) for weight in weights if weight.requires_grad)
@@ -53,7 +53,10 @@ class DirectGradients:
         self._handles: dict[tuple[int, ...], tuple[Tensor, Sequence[Tensor]]] = {}  # the weights keep their ids
 
     def is_possible(self) -> bool:
-        """Not if a hook wants to see a gradient, or some have no buffer, as under FSDP2."""
+        """Whether gradients can go to their buffers.
+
+        Not if a hook wants to see one, or some have none, as under FSDP2.
+        """
         parameters = (parameter for store in self._window.stores for parameter in store.parameters)
         is_hooked = any(map(torch_nn.has_gradient_hooks, parameters))
         return self.is_known_code and self._holds_all and not is_hooked

@@ -29,7 +29,10 @@ from .window import Window
 
 
 def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
-    """Training and evaluation share these, so that what one has compiled serves the other."""
+    """Return the swaps that every run needs.
+
+    Training and evaluation share these, so that what one has compiled serves the other.
+    """
     swaps: list[Swap] = [(m, torch_nn.COMPILED_CALL, None) for m in modules if torch_nn.is_compiled_in_place(m)]
     return swaps + [(control, "uncached", True) for control in bridges.autocast_controls(modules)]
 
@@ -103,7 +106,7 @@ class MicroBatch:
         return self._promises.reads_no_python_state and self.direct.is_known_code
 
     def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
-        """After a change to the models. `others` are the trainable parameters that this step does not update."""
+        """Look at the models again after a change. `others` are trainable parameters that this step does not update."""
         self._swaps = _module_swaps(state.modules)
         self._for_capture = without_host_reads(state.modules) if self._captured else []
         self._roots, self.models_differentiate = state.roots, state.models_differentiate
@@ -130,7 +133,7 @@ class MicroBatch:
         return swapped([*settings, *apart])
 
     def verify(self) -> None:
-        """After the first one: check that the optimizers hold the model that the loss ran."""
+        """Check that the optimizers hold the model that the first micro-batch ran."""
         names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         for store, touched in zip(self._window.stores, self._window.touched, strict=True):
             reached = {p for index, p in enumerate(store.parameters) if touched >> index & 1}
@@ -142,7 +145,10 @@ class MicroBatch:
         self.verified = True
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
-        """Given any options, `accelerator.autocast` empties and refills `os.environ`, which takes a millisecond."""
+        """Enter autocast directly.
+
+        Given any options, `accelerator.autocast` empties and refills `os.environ`, which takes a millisecond.
+        """
         if not self._accelerator.native_amp:
             return contextlib.nullcontext()
         dtype = self._loop.precision.autocast_dtype
@@ -150,7 +156,10 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def _others_untouched(self) -> Iterator[None]:
-        """Their gradients may belong to another step's window, and a graph must not keep their addresses."""
+        """Keep the gradients of other weights as they are.
+
+        Their gradients may belong to another step's window, and a graph must not keep their addresses.
+        """
         gradients = [parameter.grad for parameter in self._others]
         for parameter in self._others:
             parameter.grad = None
@@ -225,7 +234,7 @@ class MicroBatch:
             return _as_weighted(loss_fn(self.model, batch))
 
     def forward_only(self, batch: Batch) -> None:
-        """Uncompiled, for an audit or a diagnosis."""
+        """Run the forward pass uncompiled, for an audit or a diagnosis."""
         keeps_graph = not self._promises.returns_causal_lm_loss  # another loss may differentiate inside itself
         with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self.model, shallow_copy(batch))
@@ -286,7 +295,10 @@ class MicroBatch:
 
     @contextlib.contextmanager
     def _ignored_if_weightless(self, weight: Tensor | None) -> Iterator[None]:
-        """A mean over no items is 0 / 0, whose gradient is NaN even when backward starts from 0."""
+        """Zero the gradients if the weight is 0.
+
+        A mean over no items is 0 / 0, whose gradient is NaN even when backward starts from 0.
+        """
         handles = []
         if weight is not None and not self._promises.is_finite_without_weight:
             empty = weight == 0

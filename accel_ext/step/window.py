@@ -23,7 +23,10 @@ _REFERENCE_SLACK = 4
 
 
 def active_loader_has_ended(gradient_state: GradientState) -> bool:
-    """Accelerate takes a loader for active even after a `break` or a peek has abandoned it."""
+    """Whether the loader in use has given its last batch.
+
+    Accelerate takes a loader for active even after a `break` or a peek has abandoned it.
+    """
     active = (
         loader
         for loader in reversed(gradient_state.dataloader_references)
@@ -65,7 +68,7 @@ class Window:
         return not set(other.parameters).isdisjoint(p for store in self.stores for p in store.parameters)
 
     def open(self, accumulation: int, all_stores: Iterable[Store], is_direct: bool) -> None:
-        """Before each micro-batch. If it `is_direct`, its products can replace the last window's gradients."""
+        """Get ready for a micro-batch. If it `is_direct`, its products can replace the last window's gradients."""
         for store in all_stores:
             if store.window_owner not in (None, self) and self._shares_weights_with(store):
                 raise RuntimeError(
@@ -92,7 +95,7 @@ class Window:
             store.follow_hyperparameters(touched)
 
     def adopt_gradients(self) -> None:
-        """In mid-window the user can see `p.grad`, and may have changed it."""
+        """Take over `p.grad`, which the user can see in mid-window and may have changed."""
         self.touched = [store.gradients.adopt() for store in self.stores]
 
     @property
@@ -142,7 +145,7 @@ class Window:
         return too_low
 
     def add(self, touched: Sequence[int]) -> None:
-        """After each micro-batch."""
+        """Count a micro-batch that has run."""
         self.calls += 1
         self.touched = [old | new for old, new in zip(self.touched, touched, strict=True)]
 
@@ -178,7 +181,7 @@ class Window:
 
     @contextlib.contextmanager
     def showing(self, touched: list[int]) -> Iterator[None]:
-        """Just after an update. The schedule of an optimizer such as Adafactor asks which weights have a gradient."""
+        """Show which weights the last update had gradients for. The schedule of an optimizer such as Adafactor asks."""
         shown = [(s.gradients, mask) for s, mask in zip(self.stores, touched, strict=True) if mask and s.fused is None]
         for gradients, mask in shown:
             gradients.show(mask)

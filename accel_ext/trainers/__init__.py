@@ -26,7 +26,7 @@ class Trainer(StepMixin, transformers.Trainer):
 
 
 def __getattr__(name: str) -> object:
-    """TRL is optional, and takes seconds to import."""
+    """Import `SFTTrainer` on first use. TRL is optional, and takes seconds to import."""
     if name != "SFTTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .sft import SFTTrainer

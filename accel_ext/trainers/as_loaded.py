@@ -23,7 +23,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _rounds_to(exact: Tensor, tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Not if the tensor has been loaded or written to since."""
+    """Whether the tensor is still the rounded original. It is not if it has been loaded or written to since."""
     return torch.equal(exact.to(dtype).to(tensor), tensor)
 
 
@@ -58,7 +58,7 @@ class AsLoaded:
         self._hooks = contextlib.ExitStack()
 
     def note(self, model: nn.Module) -> None:
-        """Before anything casts it, as loading a checkpoint may."""
+        """Note the model's dtypes before anything casts it, as loading a checkpoint may."""
         if model is not self._model:
             self._model, self._masters = model, {}
         self._masters = {
@@ -68,7 +68,7 @@ class AsLoaded:
         self._dtypes = {x: torch.float32 if compact.is_compact(x) else x.dtype for x in tensors}
 
     def keep_frozen_weights(self, model: Any, half: torch.dtype | None) -> None:
-        """Before the model is prepared. Until `restore`, its state dict has them as they are now."""
+        """Keep the frozen weights of an unprepared model. Until `restore`, its state dict has them as they are now."""
         if half is None or not self._restores_frozen:
             return
         frozen = (p for p in model.parameters() if not p.requires_grad and self._dtypes.get(p) == p.dtype != half)
@@ -90,7 +90,7 @@ class AsLoaded:
         return is_cast and parameter.dtype in HALF_DTYPES and not compact.is_compact(parameter)
 
     def _original(self, parameter: Tensor) -> Tensor:
-        """On the host."""
+        """Return the weight as it was loaded, on the host."""
         now, then = parameter.detach().cpu(), self._originals.get(parameter)
         return then if then is not None and _rounds_to(then, now, now.dtype) else now.to(self._dtypes[parameter])
 
@@ -106,7 +106,7 @@ class AsLoaded:
         parameter.data = self._original(parameter).to(parameter.device, copy=True)
 
     def unround_thawed(self) -> None:
-        """So that the master of a weight that has been unfrozen starts from all its bits."""
+        """Start the master of each weight that has been unfrozen from all its bits."""
         for parameter in self._dtypes:
             if parameter.requires_grad and self._is_rounded(parameter):
                 self._unround(parameter)
@@ -115,14 +115,14 @@ class AsLoaded:
         self._masters = {}
 
     def resume_masters(self, model: nn.Module) -> None:
-        """Once the model is prepared for another run."""
+        """Give back the masters, once the model is prepared for another run."""
         masters, self._masters = self._masters, {}
         named = ((name, p) for name, p in model.named_parameters() if p in masters and p.requires_grad)
         if kept := {name: masters[p] for name, p in named if _rounds_to(masters[p], p, self._dtypes[p])}:
             model.load_state_dict(kept, strict=False)
 
     def restore(self) -> None:
-        """However the run ended. Weights that were loaded in fp32 keep their compact masters, which lose nothing."""
+        """Restore the dtypes, however the run ended. Weights loaded in fp32 keep their lossless compact masters."""
         self._hooks.close()
         was_narrowed = False
         for tensor, dtype in self._dtypes.items():

@@ -90,8 +90,8 @@ class ComputeLoss:
         return accumulation_factor(self._trainer, count)
 
     def note(self, inputs: Any, output: StepOutput) -> Tensor:
-        """After each micro-batch. Returns the loss that `compute_loss` gave."""
+        """Take note of a micro-batch, and return the loss that `compute_loss` gave."""
         return output.loss
 
     def report(self) -> None:
-        """After each update."""
+        """Log an update's metrics."""

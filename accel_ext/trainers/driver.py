@@ -37,7 +37,7 @@ class Driver:
         self.step: SummedStep | None = None
 
     def start(self) -> None:
-        """Once the trainer has prepared its model and optimizer."""
+        """Make the step, once the trainer has prepared its model and optimizer."""
         trainer, self.step = self._trainer, None
         self._optimizer, self._weights = trainer.optimizer, list(trainer.model.parameters())
         self._trainable = list(map(_requires_grad, self._weights))
@@ -51,7 +51,7 @@ class Driver:
             self.tell(f"The optimizer runs its own update, which is not compiled or captured, because {reason}.")
 
     def finish(self) -> None:
-        """However the run ended. Another may follow, even if this one stopped in the middle of a window."""
+        """Let go of the step, however the run ended. Another run may follow, even if this one stopped in mid-window."""
         if self.step is not None:
             self.step.let_go()
             self._optimizer.instead_of_next_step = None
@@ -105,7 +105,7 @@ class Driver:
         return self.step is not None and self._loss.moves_batches
 
     def follow_the_weights(self) -> None:
-        """Before each micro-batch. A callback may have unfrozen weights, or replaced the optimizer."""
+        """Follow a callback that has unfrozen weights or replaced the optimizer. This comes before each micro-batch."""
         trainer = self._trainer
         if self.step is not None and trainer.optimizer is not self._optimizer:
             self.fall_back("the optimizer was replaced during the run")
@@ -134,7 +134,7 @@ class Driver:
         return self._loss.note(inputs, output) * factor
 
     def owns_the_gradients(self) -> bool:
-        """When a window closes."""
+        """Whether the step holds the gradients of the window that is closing."""
         if self.step is None or self.step.in_window:
             return self.step is not None
         if any(p.grad is not None for p in self._weights):  # or it has only passed over this window's batches
@@ -142,7 +142,7 @@ class Driver:
         return False
 
     def clip(self) -> Tensor:
-        """Returns the gradients' norm, and has the trainer's next `optimizer.step()` make the update.
+        """Return the gradients' norm, and have the trainer's next `optimizer.step()` make the update.
 
         The update clips as it goes, so the norm has its value only after that, unless a callback needs it sooner.
         """

@@ -20,7 +20,10 @@ def _lacks_masters(trainer: Trainer) -> bool:
 
 
 def _is_replicated(trainer: Trainer) -> bool:
-    """With several GPUs and no launcher, the trainer wraps the model in `nn.DataParallel`, and never prepares it."""
+    """Whether the trainer uses `nn.DataParallel`.
+
+    With several GPUs and no launcher, the trainer wraps the model in `nn.DataParallel`, and never prepares it.
+    """
     is_quantised = any(getattr(trainer.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
     return trainer.args.n_gpu > 1 and not is_quantised
 
@@ -48,7 +51,7 @@ def caution(trainer: Trainer) -> str | None:
 
 
 def give_masters(trainer: Trainer, loaded: AsLoaded) -> None:
-    """To the half weights of a model that has been prepared: those that were frozen, or all after an earlier run."""
+    """Give masters to a prepared model's half weights: those that were frozen, or all after an earlier run."""
     if _lacks_masters(trainer) and not (trainer.is_fsdp_enabled or _is_replicated(trainer)):
         loaded.unround_thawed()
         trainer.accelerator.prepare_model(trainer.model_wrapped)

@@ -15,7 +15,7 @@ _THE_LOOP = ("_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad
 
 
 def why_no_step(trainer: Trainer) -> str | None:
-    """For a trainer whose model and optimizer are prepared."""
+    """Say why a trainer whose model and optimizer are prepared cannot use a step, if it cannot."""
     return _in_the_set_up(trainer) or _in_the_class(trainer) or in_the_optimizer(trainer)
 
 

@@ -22,7 +22,10 @@ def draw_noise(embedding: nn.Module, ids: Tensor) -> dict[str, Tensor]:
 
 
 def own_noise_off(embedding: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """transformers' hook adds noise only to an embedding that is in training mode."""
+    """Turn off transformers' own noise for a while.
+
+    transformers' hook adds noise only to an embedding that is in training mode.
+    """
     return swapped([(embedding, "training", False)] if hasattr(embedding, "neftune_noise_alpha") else [])
 
 

@@ -57,7 +57,7 @@ def why_not_next_token(trainer: Trainer) -> str | None:
 
 
 def is_causal_lm(model: Any) -> bool:
-    """By its class and config alone. Other models are not run on made-up tokens to find out."""
+    """Whether its class and config are a causal language model's. Other models are not run on made-up tokens."""
     inner = overrides.base_model(model)
     if not getattr(inner, "can_generate", bool)() or inner.config.is_encoder_decoder:
         return False
@@ -126,7 +126,7 @@ class NextTokenLoss:
         return None
 
     def _agrees(self, is_packed: bool, count: Count) -> bool:
-        """Some models ignore `num_items_in_batch`, for one."""
+        """Whether the two losses agree on made-up tokens. Some models ignore `num_items_in_batch`, for one."""
         trainer, device = self._trainer, self._model.device
         places = torch.arange(8, device=device)[None]
         ids = (places * 7 + 5) % self._model.inner.config.get_text_config().vocab_size
@@ -158,7 +158,7 @@ class NextTokenLoss:
         return self._processes(count) * accumulation_factor(self._trainer, count)
 
     def note(self, inputs: Mapping[str, Any], output: StepOutput) -> Tensor:
-        """After each micro-batch. Returns the loss that `compute_loss` would have given."""
+        """Take note of a micro-batch, and return the loss that `compute_loss` would have given."""
         metrics = output.metrics
         if not self._is_trls:
             return torch.where(metrics["divisor"] > 0, output.loss, torch.nan)  # which the logs then leave out
@@ -169,7 +169,7 @@ class NextTokenLoss:
         return output.loss
 
     def report(self) -> None:
-        """After each update."""
+        """Log an update's metrics, as TRL does."""
         if not self._tallies:
             return
         tallies = torch.stack(self._tallies)

@@ -53,7 +53,10 @@ def base_model(model: Any) -> Any:
 
 
 def has_the_librarys_forward(model: Any) -> bool:
-    """Any other `forward` may add terms that a probe would miss, such as ones that apply only in training."""
+    """Whether the model's `forward` is a library's own.
+
+    Any other `forward` may add terms that a probe would miss, such as ones that apply only in training.
+    """
     inner = base_model(model)
     owner = next(owner for owner in type(inner).__mro__ if "forward" in vars(owner))
     # Liger, for one, sets a function of its own on the instance or on the library's class.

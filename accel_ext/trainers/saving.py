@@ -17,7 +17,10 @@ from accel_ext.precision import compact
 
 
 def widen_adapters(model: nn.Module) -> None:
-    """Before peft loads an adapter. It would replace each half weight by an fp32 copy, and lose its remainder."""
+    """Cast adapters to fp32 before peft loads one.
+
+    It would replace each half weight by a copy, and lose its remainder.
+    """
     for parameter in filter(compact.is_compact, model.parameters()) if hasattr(model, "peft_config") else ():
         compact.widen(parameter)
 
@@ -29,7 +32,10 @@ def _drop_remainders(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def without_remainders(optimizer: Any) -> Iterator[None]:
-    """The model's file holds whole masters. A stock trainer would carry these along, and they would grow stale."""
+    """Leave the remainders out of the optimizer's file.
+
+    The model's file holds whole masters. A stock trainer would carry these along, and they would grow stale.
+    """
     with contextlib.ExitStack() as stack:
         if getattr(optimizer, "is_compact", False):
             stack.enter_context(optimizer.optimizer.register_state_dict_post_hook(_drop_remainders))
@@ -37,7 +43,7 @@ def without_remainders(optimizer: Any) -> Iterator[None]:
 
 
 def _is_complete(checkpoint: Path) -> bool:
-    """The trainer's state is written last."""
+    """Whether a checkpoint has the trainer's state, which is written last."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except (OSError, ValueError):

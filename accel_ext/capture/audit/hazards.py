@@ -53,7 +53,7 @@ def tensors_in(*trees: Any) -> list[Tensor]:
 
 
 def has_subclass(types: Any) -> bool:
-    """Such calls are left to the subclass, and come back as calls on plain tensors."""
+    """Whether a tensor subclass handles this call. It then comes back as calls on plain tensors."""
     return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
 
 
@@ -62,7 +62,7 @@ def _masks(indices: Any) -> int:
 
 
 def _loops_on_the_host(rows: Tensor) -> bool:
-    """torch has a kernel for a grouped product only in bf16, on compute capability 9 and 10."""
+    """Whether torch has no kernel for this grouped product. It has one in bf16, on compute capability 9 and 10."""
     return rows.is_cuda and (
         rows.dtype != torch.bfloat16 or torch.cuda.get_device_capability(rows.device)[0] not in (9, 10)
     )
@@ -147,7 +147,7 @@ class Audit(torch_ops.TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self, where: str) -> Iterator[None]:
-        """`where` is blamed for what cannot be traced to a line."""
+        """Audit the code inside. `where` is blamed for what cannot be traced to a line."""
         before = random.getstate(), str(np.random.get_state()[1:3])  # type: ignore[index]
         with torch.compiler.set_stance("force_eager"), _Functions(self), self:
             yield

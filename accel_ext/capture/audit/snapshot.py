@@ -45,7 +45,7 @@ class Writes(torch_ops.TorchDispatchMode):
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:
-    """Writing through this leaves every version counter as it is."""
+    """View a storage as bytes. Writing through the view leaves every version counter as it is."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 

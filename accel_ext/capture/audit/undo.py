@@ -53,7 +53,7 @@ class Undo(torch_ops.TorchDispatchMode):
 
     @torch.no_grad()
     def roll_back(self) -> None:
-        """It can be called again, after code that wrote to the same tensors unseen."""
+        """Restore the saved values. It can be called again, after code that wrote to the same tensors unseen."""
         for tensor, value in reversed(self._saved):
             tensor.data.copy_(value)
         for generator, state in reversed(self._generators):
@@ -61,7 +61,7 @@ class Undo(torch_ops.TorchDispatchMode):
 
 
 def norm_statistics(state: PythonState) -> list[Tensor]:
-    """Batch norm writes to these without declaring it."""
+    """Return the buffers of batch norms, which write to them without declaring it."""
     return [
         buffer for module in state.modules if isinstance(module, torch_nn.NORM_BASES) for buffer in module.buffers()
     ]

@@ -38,7 +38,9 @@ def collector_paused(collect_first: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_cublas_workspaces() -> Iterator[None]:
-    """A graph keeps the address of cuBLAS's workspace, and any other code may free a workspace that is cached.
+    """Clear cuBLAS's cached workspaces before and after the block.
+
+    A graph keeps the address of cuBLAS's workspace, and any other code may free a workspace that is cached.
 
     With none cached, the workspace is allocated in our pool like any temporary, and it is not cached afterwards.
     """
@@ -99,7 +101,10 @@ class CudaGraphs(Backend):
         return torch_cuda.live_blocks(self._pool) <= before
 
     def pause(self, callback: Callable[[], None]) -> None:
-        """Ends the graph, and begins another. Each has its own random offsets, so a recomputed dropout would differ."""
+        """End the graph, and begin another.
+
+        Not if it draws: each has its own offsets, so a recomputation would differ.
+        """
         if self._recording is not None and self.draws_nothing:
             capture, pieces = self._recording
             capture.cuda_graph.capture_end()
@@ -109,7 +114,7 @@ class CudaGraphs(Backend):
             pieces += [callback, capture.cuda_graph.replay]
 
     def _capture(self, function: Function, pool: Any) -> tuple[list[Function], Any]:
-        """Returns what a replay calls in turn, and the result."""
+        """Capture `function`. Returns what a replay calls in turn, and the result."""
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode=_ERROR_MODE)
         pieces: list[Function] = [graph.replay]

@@ -31,7 +31,10 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _window(slot: int, tensor: Tensor, filled_as: tuple[Any, ...] | None) -> Fetch:
-    """`filled_as` is the geometry of the tensor that the slot holds, if it is known."""
+    """Return a function that finds `tensor` in a replay's memory.
+
+    `filled_as` is the geometry of the tensor that the slot holds, if it is known.
+    """
     dtype, conjugate, offset, shape, strides = geometry = _geometry(tensor)
     if geometry == filled_as:
         return itemgetter(slot)
@@ -46,7 +49,7 @@ def _window(slot: int, tensor: Tensor, filled_as: tuple[Any, ...] | None) -> Fet
 
 
 def _fetcher(value: Any) -> Fetch:
-    """Builds `value` anew for each replay, with that replay's tensors in it."""
+    """Build `value` anew for each replay, with that replay's tensors in it."""
     if type(value) is _Made:
         return value.fetch
     if isinstance(value, list | tuple):

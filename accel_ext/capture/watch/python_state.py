@@ -63,7 +63,10 @@ def _cell(name: str, cell: Any) -> _Variable:
 
 
 def _is_ours(key: Any) -> bool:
-    """What we have found out about a module holds whether or not the run that found it is undone."""
+    """Whether this attribute is one of our notes.
+
+    What we have found out about a module holds whether or not the run that found it is undone.
+    """
     return isinstance(key, str) and key.startswith("_accel_ext")
 
 

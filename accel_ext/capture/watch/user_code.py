@@ -62,7 +62,7 @@ def names_in(function: Any) -> set[str]:
 
 
 def is_installed(namespace: dict[str, Any]) -> bool:
-    """Given a Python module's globals. A file of settings beside the script is not."""
+    """Whether these are the globals of an installed module. A file of settings beside the script is not one."""
     path = namespace.get("__file__") or ("" if namespace.get("__name__") == "__main__" else sys.prefix)
     is_ours = namespace.get("__name__", "").partition(".")[0] == "accel_ext"
     return is_ours or path.startswith((sys.prefix, sys.base_prefix)) or "-packages" in path

@@ -39,6 +39,6 @@ def _broken_rules(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, lo
 
 
 def refuse_as_a_gpu_would(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> None:
-    """The tensors are `[tokens, heads, width]`."""
+    """Raise what a GPU's kernel would. The tensors are `[tokens, heads, width]`."""
     if rule := next(_broken_rules(query, key, value, offsets, longest), None):
         raise RuntimeError(f"Attention over a padding-free row: {rule}.")

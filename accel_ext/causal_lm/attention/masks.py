@@ -175,7 +175,7 @@ def static_masks(
     layout: Mapping[str, Any] | None = None,
     takes_segments: bool = False,
 ) -> Iterator[dict[str, Any]]:
-    """Yields the inputs with which to call the model. `layout` is the whole batch, with what `unpad` added to it."""
+    """Yield the inputs with which to call the model. `layout` is the whole batch, with what `unpad` added to it."""
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
     documents = segments = None
     if layout is not None and "segment_offsets" in layout:

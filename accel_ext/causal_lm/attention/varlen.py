@@ -96,7 +96,7 @@ def disagreement(heads: int, key_heads: int, width: int, dtype: torch.dtype, dev
 
 @functools.cache
 def works(heads: int, key_heads: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """A GPU's kernel is tried once for each shape of head before it is trusted."""
+    """Whether the kernel can be trusted. A GPU's is tried once for each shape of head."""
     if torch.version.hip and pays_for_the_longest(device, dtype != torch.float32):
         return False  # ROCm's log-sum-exps have another shape than torch declares to the compiler
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):

@@ -40,7 +40,10 @@ def _kernel_options(query: Tensor, scale: float, window: int | None) -> dict[str
 def _with_dropout(
     query: Tensor, key: Tensor, value: Tensor, draws: torch.Generator, dropout: float, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The CPU's fused kernel has no dropout. Returns the weights, their dropout, and the keys and values per head."""
+    """Compute attention's weights by hand.
+
+    The CPU's fused kernel has no dropout. Returns the weights, their dropout, and the keys and values per head.
+    """
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     weights = (query.float() @ key.mT * scale + _bias(query.shape[2], window, key)).softmax(dim=-1)
     return weights, (torch.rand(weights.shape, generator=draws) >= dropout) / (1 - dropout), key, value
@@ -59,7 +62,10 @@ def attention_operator(
     window: int | None,
     longest: int,
 ) -> tuple[Tensor, Tensor]:
-    """All are `[tokens, heads, width]`. Returns the output, and for backward each query's log-sum-exp."""
+    """Attend within each segment.
+
+    All are `[tokens, heads, width]`. Returns the output, and for backward each query's log-sum-exp.
+    """
     refuse_as_a_gpu_would(query, key, value, offsets, longest)
     output, totals = _shapes_forward(query, key, value, offsets, longest)
     draws = None if seed is None else torch.Generator().manual_seed(int(seed))

@@ -49,7 +49,11 @@ class Head(NamedTuple):
 
 
 def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows: int = 1) -> int:
-    """Equal chunks, so that one compiled kernel serves them all. One of `enough_rows` is not split for its share."""
+    """Return the rows in a chunk.
+
+    Chunks are equal, so that one compiled kernel serves them all. A chunk of `enough_rows` is not split further just to
+    lower its share.
+    """
     kind = "cpu" if (planned_device.get() or device.type) == "cpu" else "gpu"
     most = max(8, _CHUNK_LOGITS[kind] // vocabulary // 8 * 8)
     for_its_share = min(2 if tokens * vocabulary <= _TINY_LOGITS else 4, -(-tokens // enough_rows))
@@ -61,7 +65,7 @@ def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows:
 
 
 def _with_entropy(correct: Tensor, terms: Tensor, counted: Tensor) -> Tensor:
-    """`terms` are each probability times its logarithm."""
+    """Pair the right guesses with the summed entropy. `terms` are each probability times its logarithm."""
     return torch.stack([correct.float(), -torch.where(counted, terms.sum(dim=1), 0.0).sum()])
 
 
@@ -149,7 +153,10 @@ def _run(kernel: Callable[..., Any], job: _Job, *args: Any) -> Any:
 def _sweep(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, factor: Tensor | None, job: _Job
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """`factor` multiplies the gradient of each token's loss. It is one number, or one for each token."""
+    """Compute the summed loss, the right guesses and the gradients, chunk by chunk.
+
+    `factor` multiplies the gradient of each token's loss. It is one number, or one for each token.
+    """
     vocabulary, tokens = len(weight), len(hidden)
     hidden, weight, bias, labels, size = _operands(hidden, weight, bias, labels, job)
     factors = _padded(factor, len(hidden) - tokens) if factor is not None and factor.ndim else None

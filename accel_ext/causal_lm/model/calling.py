@@ -62,7 +62,10 @@ class Model(NamedTuple):
 
     @property
     def acts_on_whole_rows(self) -> bool:
-        """Activated LoRA starts at a row's last invocation, and NEFTune scales its noise by the row's length."""
+        """Whether the model needs the rows as they came.
+
+        Activated LoRA starts at a row's last invocation, and NEFTune scales its noise by the row's length.
+        """
         if self.capabilities.has_users_code:
             return True
         adapters = getattr(self.root, "peft_config", {}).values()
@@ -84,7 +87,7 @@ class Model(NamedTuple):
 
     @property
     def longest_unaffected_row(self) -> float:
-        """Past this length, dynamic RoPE chooses its frequencies by the last position, even if that is padding."""
+        """The longest row that padding does not affect. Past it, dynamic RoPE goes by the last position."""
         rope = getattr(self._config, "rope_parameters", None) or {}
         kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
         changing = (kind for kind in kinds if kind.get("rope_type") in ("dynamic", "longrope"))
@@ -171,14 +174,17 @@ class Model(NamedTuple):
 
     @property
     def _always_with_a_head(self) -> dict[str, bool]:
-        """In training, Liger's `forward` goes round the head and returns no logits, unless it is told not to."""
+        """The keywords that make the model call its head.
+
+        In training, Liger's `forward` goes round the head and returns no logits, unless it is told not to.
+        """
         forward = inspect.unwrap((self.inner or self.root).forward)
         takes_it = "skip_logits" in _forward_arguments(getattr(forward, "__func__", forward))
         return {"skip_logits": False} if takes_it else {}
 
     @contextlib.contextmanager
     def masks_for(self, batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yields the arguments with which to call the model."""
+        """Yield the arguments with which to call the model."""
         inputs, capabilities = self.inputs(batch), self.capabilities
         mask = inputs.get("attention_mask")
         is_usual = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
@@ -231,7 +237,7 @@ class Model(NamedTuple):
             return model(**arguments, labels=batch["labels"], use_cache=False, return_dict=True).loss
 
     def whole_logits(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """With the model's own head: `[rows * tokens, vocabulary]`, and its own loss if it has one."""
+        """Run the model with its own head. Returns `[rows * tokens, vocabulary]` logits, and any loss of its own."""
         root, labels, most = self.root, batch["labels"], fast_paths.current().most_logits
         if most is not None and self.capabilities.rule is not None and labels.numel() * self._config.vocab_size > most:
             raise CannotCheck("the batch cannot be cut short, and the plain model's logits would take too much memory")

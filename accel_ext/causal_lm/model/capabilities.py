@@ -90,7 +90,10 @@ class _Probed:
         return values, masks.implementation_of(self._model.config), self._model.loss_function
 
     def given_users_code(self, capabilities: Capabilities) -> Capabilities:
-        """No probe can tell what a hook will do later, so each gets the tensors that the plain model would give it."""
+        """Narrow the capabilities by the user's hooks.
+
+        No probe can tell what a hook will do later, so each gets the tensors that the plain model would give it.
+        """
         hooks = self._watch.users_hooks()
         reads_logits = self._reads_logits or any(
             not hook.comes_first if hook.owner in self._around_the_head else hook.owner in self._in_the_head
@@ -104,7 +107,10 @@ class _Probed:
 
 
 def capabilities(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capabilities:
-    """`model` is the transformers model inside `root`, which may be peft's wrapper of it."""
+    """Return what the model allows, and probe it if it has changed.
+
+    `model` is the transformers model inside `root`, which may be peft's wrapper of it.
+    """
     probed = vars(root).get(_ATTRIBUTE)
     watch = just_compared.get()
     if probed is not None and probed.root is root and watch is not None and probed.vouched_by() is watch:

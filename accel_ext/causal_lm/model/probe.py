@@ -105,7 +105,10 @@ def _is_causal(root: nn.Module, model: PreTrainedModel, ids: Tensor, **mask: Ten
 
 
 def _masks_agree(root: nn.Module, model: PreTrainedModel, ids: Tensor, tolerated: float | None) -> bool:
-    """The two masks can lead to different kernels. In half precision that takes `tolerated`, for the median token."""
+    """Whether our masks give the logits that transformers' own do.
+
+    The two masks can lead to different kernels. In half precision that takes `tolerated`, for the median token.
+    """
     padding = torch.ones_like(ids)
     padding[:, :2] = 0
     for inputs in ({"input_ids": ids}, {"input_ids": ids, "attention_mask": padding}):
@@ -117,7 +120,7 @@ def _masks_agree(root: nn.Module, model: PreTrainedModel, ids: Tensor, tolerated
 
 
 def _separates_documents(root: nn.Module, model: PreTrainedModel, ids: Tensor, static: bool, tolerated: float) -> bool:
-    """A document's logits must depend neither on the document before it nor on its place in the row."""
+    """Whether a document's logits depend neither on the document before it nor on its place in the row."""
     first, second = ids[:, :_FIRST_DOCUMENT], ids[:, _FIRST_DOCUMENT:]
 
     def packed(*documents: Tensor) -> Tensor:
@@ -182,14 +185,17 @@ def _kernel_works(config: PreTrainedConfig, dtype: torch.dtype, device: torch.de
 
 
 def _longest_packed_row(config: PreTrainedConfig) -> float:
-    """Llama 4 counts its attention's chunks, and its temperature's steps, from the start of the row."""
+    """The longest row that can be packed.
+
+    Llama 4 counts its attention's chunks, and its temperature's steps, from the start of the row.
+    """
     limits = [getattr(config, "attention_chunk_size", None)]
     limits += [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
     return min(filter(None, limits), default=math.inf)
 
 
 def _short_windows(config: PreTrainedConfig) -> Any:
-    """So that a few tokens reach past the sliding window, as a real row does."""
+    """Shorten the sliding window for a while, so that a few tokens reach past it, as a real row does."""
     window = vars(config).get("sliding_window")
     return swapped([(config, "sliding_window", _WINDOW)] if isinstance(window, int) and window > _WINDOW else [])
 
@@ -223,7 +229,7 @@ def _attempt(probe: Any, *args: Any) -> Any:
 
 
 def probe(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capabilities:
-    """`model` is the transformers model inside `root`. The user's hooks do not run."""
+    """Find the model's capabilities. `model` is the transformers model inside `root`. The user's hooks do not run."""
     if not torch_ops.has_values(next(model.parameters())):  # a memory plan, where only the shapes matter
         return Capabilities(_candidate_rules(model)[-1], "", masks.can_serve(model), True)
     with leaving_no_trace(root, device):

@@ -34,7 +34,7 @@ def settings_for(config: PreTrainedConfig, load_in_4bit: bool, dtype: torch.dtyp
 
 
 def replace_layers(model: PreTrainedModel, settings: Any) -> None:
-    """What `from_pretrained` does to a model around loading its weights."""
+    """Put in the 4-bit layers, as `from_pretrained` does around loading the weights."""
     from transformers.quantizers import AutoHfQuantizer
 
     model.hf_quantizer = quantiser = AutoHfQuantizer.from_config(settings, pre_quantized=False)

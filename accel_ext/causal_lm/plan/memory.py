@@ -148,7 +148,7 @@ class MemoryPlan:
 
 
 def _give_fake_tensors(model: nn.Module, decisions: list[casting.Decision], moments: str) -> list[int]:
-    """Returns the bytes of the weights, the rest of the masters, the gradients and the moments."""
+    """Give the model fake tensors. Returns the bytes of the weights, the rest of the masters, gradients and moments."""
     state: list[tuple[float, ...]] = []
     fakes: dict[Tensor, nn.Parameter] = {}
     packed: dict[torch.Size, tuple[nn.Parameter, int]] = {}  # one of each shape will do, as they have no data

@@ -86,7 +86,7 @@ def unpad_keeping(
 
 
 def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
-    """`None` if the batch is to stay as it is. What is not plain rows is left for the loss to take or refuse."""
+    """Return the probed model, or `None` if the batch is to stay as it is, as any must that is not plain rows."""
     if not fast_paths.allows(FastPath.UNPAD) or labels_of(batch) is None:
         return None
     if (mask := batch.get("attention_mask")) is not None and mask.shape != batch["labels"].shape:
@@ -115,7 +115,7 @@ def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Ro
 
 
 def _has_little_to_gain(labels: Tensor) -> bool:
-    """For a batch with no mask. On a GPU it most likely has full rows, which are not worth waiting for the device."""
+    """Whether to leave a batch with no mask alone. On a GPU it likely has full rows, and is not worth a read."""
     if labels.numel() <= _TINY or not labels.is_cpu:
         return True
     return int(np.count_nonzero(labels.numpy()[:, 1:] != IGNORED)) > _WORTH_IT * labels.numel()
@@ -124,7 +124,7 @@ def _has_little_to_gain(labels: Tensor) -> bool:
 def _inner(
     model: Model, batch: Mapping[str, Any], keeps_places: bool, more: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """`keeps_places` adds where each token and each example went."""
+    """Build the batch that the model runs on. `keeps_places` adds where each token and each example went."""
     fast_paths.use(FastPath.UNPAD)
     sample = model.sampled(batch)
     rows = _read(sample, batch["labels"], model.counts_tokens)
@@ -216,7 +216,7 @@ def _joined(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool)
 
 
 def _in_rows(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
-    """The rows are cut, or padded, on the right."""
+    """Cut or pad the rows on the right, to a bucket size."""
     ids = batch["input_ids"]
     used = int(np.flatnonzero(rows.kept.any(axis=0)).max(initial=0)) + 1
     size = max(used, int(min(bucket_size(used), model.longest_unaffected_row, model.context)))

@@ -169,7 +169,10 @@ class Replies:
 
 
 def _with_reasoning_closed(prompt: str, text: str, message: Message, notes: Notes) -> tuple[str, bool]:
-    """Some prompts open a reasoning block that the template never fills or closes. Also return whether this did."""
+    """Close a reasoning block that the prompt leaves open.
+
+    Some prompts open a reasoning block that the template never fills or closes. Also return whether this did.
+    """
     if not (tags := left_open(prompt)):
         return text, False
     opening, gap, closing = tags

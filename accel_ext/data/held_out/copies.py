@@ -48,7 +48,10 @@ def key_and_size(document: Document) -> tuple[int, int]:
 
 
 def keys_in(document: Document) -> Iterable[int]:
-    """Plain text is known line by line, since a text file may hold many rows, or a part of another file."""
+    """Return the keys by which a document is known.
+
+    Plain text is known line by line, since a text file may hold many rows, or a part of another file.
+    """
     return map(key_of_text, lines(document.pieces)) if isinstance(document, Text) else key_and_size(document)[:1]
 
 

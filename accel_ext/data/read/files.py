@@ -48,7 +48,7 @@ def format_of(path: Path) -> str | None:
 
 
 def find_files(names: Sequence[str]) -> Found:
-    """A file is listed once for each of `names` that stands for it."""
+    """Find the data files. A file is listed once for each of `names` that stands for it."""
     found = Found([], set(), [])
     for name in names:
         path = Path(name).expanduser()
@@ -75,7 +75,7 @@ def find_files(names: Sequence[str]) -> Found:
 
 
 def _named_as_held_out(files: list[Path]) -> list[int]:
-    """Among the files of one folder or glob. If all are named so, they are what the user asked for."""
+    """Find the files of one folder or glob that are named as held-out data. If all are, the user asked for them."""
     shared = len(Path(os.path.commonpath(files)).parts)
     sides = [
         next((side for side in map(is_held_out, file.parts[shared:][::-1]) if side is not None), None) for file in files

@@ -84,7 +84,7 @@ def with_system(cells: Cells, reader: TurnReader, messages: list[Message]) -> li
 
 
 def unwrapped(row: dict[str, Any], place: str) -> dict[str, Any]:
-    """OpenAI's pairs have the prompt and its tools inside `input`."""
+    """Flatten one of OpenAI's pairs, which have the prompt and its tools inside `input`."""
     inner = row.get("input")
     if "preferred_output" not in row or not (isinstance(inner, dict) or str(inner).startswith("{")):
         return row

@@ -13,7 +13,7 @@ _LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def read_tokens(cells: Cells) -> Tokens:
-    """Every token is a label unless `labels` or a mask says otherwise. Padding is removed."""
+    """Read a tokenised record. Every token is a label unless `labels` or a mask says otherwise. Padding is removed."""
     ids = _integers(cells, "input_ids")
     trained = np.ones(len(ids), dtype=bool)
     if cells.has("labels"):

@@ -180,7 +180,7 @@ class TurnReader:
         return call | {"function": function} if nested else function
 
     def _with_results(self, message: Message, responses: Any) -> list[Message]:
-        """Some data puts the tools' output inside the assistant's message, where it would become a label."""
+        """Move the tools' output out of an assistant's message, where it would become a label."""
         if is_blank(responses):
             return [message]
         results = []

@@ -36,7 +36,7 @@ class Tokenized:
 
 
 def default_cache_dir() -> Path:
-    """Inside the cache of `datasets`, which local files do not need to have installed."""
+    """The folder for tokens. It is inside the cache of `datasets`, which local files do not need to have installed."""
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")) / "accel_ext"
 
 

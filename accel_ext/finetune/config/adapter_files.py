@@ -105,7 +105,7 @@ def with_adapter(options: T, given: set[str]) -> T:
 
 
 def refuse_the_demonstration(options: Options) -> None:
-    """With no data, a run would train on the demonstration's text, which must never reach a user's adapter."""
+    """Refuse an adapter with no data. It would be trained on the demonstration's text."""
     if options.only_merges and options.max_train_steps != 0:
         raise RecipeError(
             "--adapter needs data to train on; pass --train_file or --dataset_name, or just --merge_lora to merge it"

@@ -38,7 +38,10 @@ def launcher_arguments(command: list[str]) -> argparse.Namespace | None:
 
 
 def _launch() -> tuple[argparse.Namespace | None, dict[str, str]]:
-    """The launcher passes on `no` both when it is told to and when it is told nothing, so we read what it was told."""
+    """Return the launcher's arguments and environment.
+
+    The launcher passes on `no` both when it is told to and when it is told nothing, so we read what it was told.
+    """
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(os.getppid())
         if arguments := launcher_arguments(parent.cmdline()):
@@ -57,7 +60,7 @@ def _launch_chose_precision() -> bool:
 
 
 def best_precision(capability: tuple[int, int] | None) -> Precision:
-    """For a GPU of this compute capability, or for `None`, which is any other device."""
+    """Choose the precision for a GPU of this compute capability, or for `None`, which is any other device."""
     if capability is None:
         return Precision("no", "the default without a CUDA GPU")
     if capability >= (8, 0):

@@ -34,7 +34,10 @@ def rules_of(options: Options) -> int:
 
 
 def was_begun_by_0_1(options: Options) -> bool:
-    """Such a run trains a vision tower that no text reaches, and decays a state-space layer's constants."""
+    """Whether version 0.1.0 began the run.
+
+    Such a run trains a vision tower that no text reaches, and decays a state-space layer's constants.
+    """
     return rules_of(options) == 1
 
 

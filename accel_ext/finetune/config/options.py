@@ -58,7 +58,10 @@ _SCHEDULES = one_of("linear", "cosine", "cosine_with_restarts", "polynomial", "c
 
 
 def _option(default: Any, convert: Callable[[str], Any], text: str, *, fixed: bool = False) -> Any:
-    """`fixed` options shape the data order, the model or the optimizer, so a resumed run must keep them."""
+    """Declare an option.
+
+    `fixed` options shape the data order, the model or the optimizer, so a resumed run must keep them.
+    """
     return field(default=default, metadata={"convert": convert, "help": text, "fixed": fixed})
 
 

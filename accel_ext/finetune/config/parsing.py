@@ -30,7 +30,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_options(argv: Sequence[str] | None, configs: Path | None = None) -> Options:
-    """Flags win over `--config`, which wins over the defaults. `--config NAME` also looks in `configs`."""
+    """Read the options.
+
+    Flags win over `--config`, which wins over the defaults. `--config NAME` also looks in `configs`.
+    """
     return parse_as(Options, argv, configs)
 
 

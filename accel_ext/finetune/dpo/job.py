@@ -58,7 +58,9 @@ class DPOJob(Job):
 
 
 def _turn_off_dropout(model: nn.Module) -> None:
-    """Noise in the model would count as a change from the reference. `eval()` would end activation checkpointing too.
+    """Set every rate of dropout to zero.
+
+    Noise in the model would count as a change from the reference. `eval()` would end activation checkpointing too.
 
     Many layers keep their rate as a plain number, or read it from the config. The export has a config of its own.
     """

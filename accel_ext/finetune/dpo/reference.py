@@ -47,7 +47,10 @@ def _as_evaluated(model: nn.Module, batch: Batch) -> WeightedLoss:
 
 @promising(_SCORING)
 def _as_trained(model: nn.Module, batch: Batch) -> WeightedLoss:
-    """With gradients on, this runs the training step's own compiled forward pass, and costs no compile of its own."""
+    """Score a batch as training will.
+
+    With gradients on, this runs the training step's own compiled forward pass, and costs no compile of its own.
+    """
     step = current_step.get() or StepContext()
     with contextlib.ExitStack() as scope, running(step._replace(until_backward_ends=scope)), torch.enable_grad():
         return _as_evaluated(model, batch)
@@ -92,7 +95,10 @@ class _Pass:
     score: LossFunction
 
     def run(self, name: str, facts: list[Any]) -> str:
-        """`facts` are all that the values depend on. Returns what was done, in words."""
+        """Score the pairs, or read their cached scores.
+
+        `facts` are all that the values depend on. Returns what was done, in words.
+        """
         options, is_main = self.job.options, self.job.accelerator.is_main_process
         key = hashlib.sha256(json.dumps([name, self.loader.batch_size, facts]).encode()).hexdigest()[:32]
         folder = Path(options.cache_dir).expanduser() if options.cache_dir else default_cache_dir()
@@ -141,7 +147,7 @@ class _Pass:
 
 
 def _read(path: Path) -> np.ndarray | None:
-    """None if the file is missing or damaged, as it also is while another run writes it."""
+    """Read cached scores. Returns `None` if the file is missing or damaged, as it is while another run writes it."""
     try:
         content = path.read_bytes()
     except OSError:

@@ -107,7 +107,7 @@ class BaseFiles:
         self.small = {name: path for name, path in self.small.items() if path not in (self.index, *self._weights)}
 
     def _on_the_hub(self, name: str) -> dict[str, Stored]:
-        """A dry run downloads no weights, so it asks the Hub for their headers."""
+        """Read the weights' headers from the Hub, for a dry run, which downloads no weights."""
         with contextlib.suppress(Exception):  # They are in another format, or the Hub cannot be reached.
             if not quantised.method_of(self._config):  # whose true shapes are in tensors of their own
                 files = huggingface_hub.get_safetensors_metadata(name, revision=revision_of(self._options, name))
@@ -145,7 +145,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def refuse_gaps(names: WeightNames, source: str) -> None:
-    """transformers would draw a missing weight at random, and say so only in its log."""
+    """Refuse a base that lacks a weight. transformers would draw it at random, and say so only in its log."""
     weights = {name: (weight, names.spec(name)) for name, weight in names.model.named_parameters()}
     if missing := [name for name, (_, spec) in weights.items() if spec is None]:
         unused = f", and have {name_some(keys)}, which it does not use" if (keys := names.unused_keys()) else ""

@@ -21,7 +21,10 @@ _COMPANION = re.compile(
 
 
 def _widened(parts: dict[str, Stored], dtype: torch.dtype, is_transposed: bool) -> Tensor:
-    """`parts` has the quantised tensor under an empty name, and its companions under the ends of their keys."""
+    """Dequantise one tensor.
+
+    `parts` has the quantised tensor under an empty name, and its companions under the ends of their keys.
+    """
     tensors = {name: part.read() for name, part in parts.items()}
     packed = tensors.pop("")
     if ".absmax" in tensors:

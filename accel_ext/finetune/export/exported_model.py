@@ -61,7 +61,7 @@ class ExportedModel:
             setattr(self.model.get_submodule(owner), own, value)
 
     def _has_room(self) -> bool:
-        """A GPU keeps the blocks that fit, since sending one takes longer than running it."""
+        """Whether a GPU can keep a block. It keeps those that fit, since sending one takes longer than running it."""
         if self._device.type != "cuda":
             return False
         free, total = torch.cuda.mem_get_info(self._device)

@@ -104,7 +104,7 @@ class Exporter:
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        """None leaves each tensor in the dtype that the base has for it."""
+        """The export's dtype. `None` leaves each tensor in the dtype that the base has for it."""
         return DTYPES.get(self._options.save_dtype, torch.float32 if self.is_adapter else None)
 
     def size(self) -> int:
@@ -171,7 +171,7 @@ class Exporter:
         self.model.adapter_config.save_pretrained(folder)
 
     def write_changed_settings(self, folder: Path) -> None:
-        """What a checkpoint's adapter needs beside it. That was made beforehand, since the base may be gone by now."""
+        """Write what a checkpoint's adapter needs beside it. It was made beforehand, as the base may be gone by now."""
         _write_files(folder, self._beside_checkpoints)
 
     @contextlib.contextmanager

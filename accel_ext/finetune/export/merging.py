@@ -57,7 +57,7 @@ class TrainedModel:
         return name.startswith(f"{layer}.base_layer.") and not re.search(r"\.lora_\w+\.", name.removeprefix(layer))
 
     def take(self, weights: Weights) -> None:
-        """From now on, these are the weights of the run."""
+        """Take these as the weights of the run from now on."""
         self._weights = {multimodal.moved(name, self._moves, self._wrapper) or name: x for name, x in weights.items()}
         self._merged.cache_clear()
 
@@ -84,7 +84,7 @@ class TrainedModel:
 
     @torch.no_grad()
     def _merge(self, layer: str, get: Callable[[str], Tensor]) -> Weights:
-        """peft merges a copy of this one layer, in fp32."""
+        """Have peft merge a copy of this one layer, in fp32."""
         module = copy.deepcopy(self.adapted.get_submodule(layer))
 
         def fill(names: list[str]) -> None:

@@ -24,7 +24,7 @@ model.generation_config = model.get_base_model().generation_config = GenerationC
 
 
 def model_card(options: Options, folder: Path, is_adapter: bool, has_task: bool) -> bytes:
-    """With no task, an adapter is loaded on the class that its config names."""
+    """Return the card's text. With no task, an adapter is loaded on the class that its config names."""
     base = options.model_name_or_path
     facts = [f"library_name: {'peft' if is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
     facts += [f"base_model: {base}"] if base and not Path(base).exists() else []  # The Hub refuses a local path.

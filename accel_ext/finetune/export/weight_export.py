@@ -85,7 +85,9 @@ def places_of(
 def write_weights(
     model: TrainedModel, folder: Path, dtype: torch.dtype | None, index: Path | None, by_chance: bool
 ) -> bool:
-    """Returns whether the head has stopped being tied to the embeddings.
+    """Write the weight files.
+
+    Returns whether the head has stopped being tied to the embeddings.
 
     `index` is the base's, if it has shards. `by_chance` has the trained tensors `dithered`.
     """

@@ -19,7 +19,10 @@ def edit(path: Path, changes: Json, only_if_present: bool = False) -> None:
 
 
 def with_changes(original: bytes, before: Json, after: Json) -> bytes:
-    """`before` is what a library made of the `original` file, and `after` is that with our changes."""
+    """Return the file with our changes.
+
+    `before` is what a library made of the `original` file, and `after` is that with our changes.
+    """
 
     def changed(content: Json, before: Json, after: Json) -> Json:
         content = {key: value for key, value in content.items() if key in after or key not in before}

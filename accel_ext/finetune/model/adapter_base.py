@@ -41,7 +41,10 @@ def _samples(folder: Path | None) -> dict[str, torch.Tensor]:
 
 
 def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """A copy in another dtype is the same model. Even a float32 file may hold weights that were once rounded."""
+    """Whether two weights differ by more than rounding.
+
+    A copy in another dtype is the same model. Even a float32 file may hold weights that were once rounded.
+    """
     if one.shape != other.shape:
         return True
     roundings = (torch.bfloat16, torch.float16)
@@ -51,7 +54,10 @@ def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _stem(name: str) -> str:
-    """Mirrors and quantised copies keep a model's name, under another owner and with a suffix."""
+    """Reduce a model's name to what its copies share.
+
+    Mirrors and quantised copies keep a model's name, under another owner and with a suffix.
+    """
     return _COPY_SUFFIX.sub("", name.rstrip("/").rpartition("/")[2].lower()).removeprefix("meta-")
 
 

@@ -31,7 +31,9 @@ def adapt(
     untrained: Sequence[int] = (),
     is_for_export: bool = False,
 ) -> Any:
-    """`model` comes from `load_model`, or is a skeleton. Given the run's `vocabulary`, no tokenizer is loaded.
+    """Add LoRA and freeze what the options ask.
+
+    `model` comes from `load_model`, or is a skeleton. Given the run's `vocabulary`, no tokenizer is loaded.
 
     LoRA also trains the rows of the `untrained` tokens. `is_for_export` says that the run trains only the language
     model inside this one.
@@ -67,12 +69,18 @@ def adapt(
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Whole dotted parts match, anywhere in the name: `layers.1` is not `layers.10`."""
+    """Whether a name matches a pattern.
+
+    Whole dotted parts match, anywhere in the name: `layers.1` is not `layers.10`.
+    """
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
 def expert_weights(model: nn.Module) -> list[str]:
-    """Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers."""
+    """Name the weights of fused experts.
+
+    Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers.
+    """
     return [
         f"{layer}.{name}"
         for layer, module in model.named_modules()

@@ -112,7 +112,9 @@ def _starting_rows(options: Options, config: PreTrainedConfig, tokenizer: PreTra
 
 
 def vocabulary_of(options: Options, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Vocabulary:
-    """New tokens are those of `--add_tokens`, and those that `--tokenizer_name` adds to the model's own tokenizer.
+    """Work out how the run changes the vocabulary.
+
+    New tokens are those of `--add_tokens`, and those that `--tokenizer_name` adds to the model's own tokenizer.
 
     If all weights train, the embeddings grow to fit any tokenizer. Otherwise they grow only by rows that train.
     """
@@ -155,7 +157,9 @@ def build_model(options: Options, config: PreTrainedConfig) -> Any:
 def load_model(
     options: Options, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype | str
 ) -> Any:
-    """A quantised model goes straight to this process's device. Any other is loaded on the host.
+    """Load the model with its weights.
+
+    A quantised model goes straight to this process's device. Any other is loaded on the host.
 
     Kernels from the Hub are off, so that a run does not depend on whether `kernels` happens to be installed.
     """
@@ -173,7 +177,10 @@ def load_model(
 
 
 def detach_from_files(model: PreTrainedModel) -> None:
-    """On the host, weights are views of their files. Overwriting one would change even those that have been trained."""
+    """Copy the weights out of their files.
+
+    On the host, weights are views of their files. Overwriting one would change even those that have been trained.
+    """
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (torch.nn.Parameter, torch.Tensor):
             tensor.data = tensor.data.clone()

@@ -103,7 +103,10 @@ def add_to_lora(
 
 
 def with_lora(model: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
-    """peft strikes a tied head off `modules_to_save`, but for GPT-2 it needs it there to tie the two when it loads."""
+    """Add the adapters.
+
+    peft strikes a tied head off `modules_to_save`, but for GPT-2 it needs it there to tie the two when it loads.
+    """
     saved = list(config.modules_to_save or ())
     adapted = peft.get_peft_model(model, config)
     if config.ensure_weight_tying and saved:

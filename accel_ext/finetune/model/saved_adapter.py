@@ -97,7 +97,7 @@ def saved_tensors(
 
 
 def _with_all_keys(weights: dict[str, Tensor], adapted: peft.PeftModel) -> dict[str, Tensor]:
-    """peft insists on the rows of tokens that this run adds."""
+    """Add the keys that the saved adapter lacks. peft insists on the rows of tokens that this run adds."""
     own = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     return {key: weight for key, weight in own.items() if ".lora_" not in key} | weights
 
@@ -105,7 +105,7 @@ def _with_all_keys(weights: dict[str, Tensor], adapted: peft.PeftModel) -> dict[
 def with_saved_lora(
     model: PreTrainedModel, options: Options, vocabulary: Vocabulary, untrained: Sequence[int]
 ) -> peft.PeftModel:
-    """On a skeleton this checks the names and the shapes, and loads nothing."""
+    """Put the saved adapter on the model. On a skeleton this checks the names and the shapes, and loads nothing."""
     config, weights = _under_our_names(model, options)
     layers = token_layers(model)
     if model.device.type == "meta":
@@ -151,7 +151,10 @@ def _extend(weights: dict[str, Tensor], adapted: peft.PeftModel, layers: list[st
 
 
 def _load(adapted: peft.PeftModel, weights: dict[str, Tensor], options: Options) -> None:
-    """peft would pass over a weight that has no place, and leave a missing one as it was initialised."""
+    """Load the adapter's weights, and refuse any that do not fit.
+
+    peft would pass over a weight that has no place, and leave a missing one as it was initialised.
+    """
     try:
         result = peft.set_peft_model_state_dict(adapted, weights)
     except KeyError as error:

@@ -51,7 +51,10 @@ def _adds_space_after(tokenizer: PreTrainedTokenizerBase, token: str) -> bool:
 
 
 def _add_space_only_at_start(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Some tokenizers start the text anew after each added token, and so put a space there, which the data lacks."""
+    """Make the tokenizer add a space only at the start of a text.
+
+    Some tokenizers start the text anew after each added token, and so put a space there, which the data lacks.
+    """
     backend = tokenizer.backend_tokenizer
     steps: Any = backend.pre_tokenizer
     for step in steps if hasattr(steps, "__getitem__") else [steps]:

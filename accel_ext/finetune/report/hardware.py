@@ -31,7 +31,7 @@ def peak_flops(name: str) -> float | None:
 
 
 def flops_per_token(model: PreTrainedModel, block_size: int) -> int:
-    """Forward and backward: 6 for each trained weight, 4 for each frozen one, and attention. No recomputation."""
+    """Count a token's FLOPs, with no recomputation: 6 for each trained weight, 4 for each frozen one, and attention."""
     config = model.config.get_text_config()
     lookups = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     lookups -= set(model.get_output_embeddings().parameters())

@@ -32,7 +32,7 @@ class Fitting:
             self._rows[replace(self._given, master_weights=row.layout, gradient_checkpointing=row.checkpointing)] = row
 
     def _planned(self, run: Options, layout: str) -> PlanRow:
-        """The moments are those of the given run, since they change nothing else."""
+        """Plan one run. The moments are those of the given run, since they change nothing else."""
         run = replace(run, master_weights=layout, moments=self._given.moments)
         if run not in self._rows:
             one_row = {"layouts": [layout], "checkpointing": [run.gradient_checkpointing]}
@@ -58,7 +58,7 @@ class Fitting:
             return False
 
     def _methods(self) -> Iterator[Options]:
-        """These change what is learned, so they come last."""
+        """Yield the run, then with LoRA, then with a 4-bit base. These change what is learned, so they come last."""
         yield (run := self._given)
         if run.model_name_or_path and not run.uses_lora:
             yield (run := replace(run, lora_rank=_RANK))
@@ -67,7 +67,10 @@ class Fitting:
 
     @staticmethod
     def _savings(run: Options) -> list[Options]:
-        """From the cheapest: checkpointing costs time, and the others change the rounding, 8-bit moments the most."""
+        """List the run with each set of flags that saves memory.
+
+        From the cheapest: checkpointing costs time, and the others change the rounding, 8-bit moments the most.
+        """
         half = "bf16" if run.mixed_precision == "no" else run.mixed_precision
         storage = [(run.mixed_precision, run.master_weights), (half, run.master_weights), (half, "compact")]
         choices = itertools.product((run.moments, "int8"), storage, (run.gradient_checkpointing, True))
@@ -84,7 +87,10 @@ class Fitting:
         return replace(run, per_device_train_batch_size=rows, gradient_accumulation_steps=steps)
 
     def _with_largest_batch(self, run: Options) -> Options:
-        """`run` fits with one row at a time. Memory grows about linearly, which says where to start looking."""
+        """Find the largest micro-batch that fits.
+
+        `run` fits with one row at a time. Memory grows about linearly, which says where to start looking.
+        """
         most = run.per_device_train_batch_size
         one, whole = (self._row(self._in_batches_of(run, rows)) for rows in (1, most))
         for rows in (rows for rows in range(most, 1, -1) if most % rows == 0):
@@ -106,7 +112,10 @@ class Fitting:
         return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in changed)
 
     def verdict(self, ran_out: bool = False) -> str:
-        """`ran_out` says that the run has been out of memory, whatever the plan makes of it."""
+        """Say whether the run fits, and with which flags it would.
+
+        `ran_out` says that the run has been out of memory, whatever the plan makes of it.
+        """
         if is_initialized() and AcceleratorState().is_fsdp2:  # It refuses most of the flags that we would name.
             row = self._planned(self._given, "fp32")
             return (

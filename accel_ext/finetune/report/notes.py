@@ -28,7 +28,7 @@ def _own_stops(options: Options, model: PreTrainedModel) -> set[int]:
 
 
 def _blank_rows(head: Any, ids: list[int]) -> set[int]:
-    """Rows that pretraining never touched are zero, or copies of each other."""
+    """Find the rows that pretraining never touched, which are zero or copies of each other."""
     weight = head.weight.detach()
     if weight.is_meta or type(weight) is not torch.Tensor or not ids:
         return set()
@@ -95,7 +95,10 @@ def _on_the_adapter(options: Options, config: PreTrainedConfig, model: PreTraine
 def notes_on_the_run(
     options: Options, data: Splits, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> Iterator[str]:
-    """`model` has been through `adapt`. With weights in it, a little more can be found."""
+    """Yield what the user should know about the run.
+
+    `model` has been through `adapt`. With weights in it, a little more can be found.
+    """
     config = load_config(options)
     is_base = not set(trained_stops(options, data, tokenizer)) <= _own_stops(options, model)
     if options.adapter and (doubt := check_base(options)):

@@ -104,7 +104,10 @@ class Progress:
         return torch.cat([sums, torch.stack([last.grad_norm.float(), last.skipped.float()])])
 
     def _hand_over(self, pending: _Pending | None) -> None:
-        """Trackers are called from this thread, since some keep their state by thread."""
+        """Start writing an update, and log the one before.
+
+        Trackers are called from this thread, since some keep their state by thread.
+        """
         if self._writing:
             step, values = self._writing.pop().result()
             if self._accelerator.trackers:

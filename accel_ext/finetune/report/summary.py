@@ -137,7 +137,7 @@ def bracketed(shown: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> str:
 def memory_plan(
     options: Options, config: PreTrainedConfig, mixed_precision: str, device: torch.device, **which: Any
 ) -> Any:
-    """`which` are the keywords of `plan_memory` that choose its rows."""
+    """Plan the run's memory. `which` are the keywords of `plan_memory` that choose its rows."""
     rows, sequences = options.per_device_train_batch_size, options.sequences_per_row
     vocabulary = load_vocabulary(options)
     try:

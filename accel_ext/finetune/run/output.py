@@ -102,7 +102,7 @@ def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, however that happens."""
+    """Lock the folder. The system drops the lock when its process ends, however that happens."""
     lock = FileLock(folder / _LOCK, blocking=False)
     try:
         lock.acquire()
@@ -131,7 +131,10 @@ def _is_in(checkpoint: Path | None, folder: Path) -> bool:
 
 
 def _find_checkpoint(wish: str, folder: Path | None) -> Path | None:
-    """With `latest` and no checkpoint yet, the run starts afresh: a requeued job can always use the same command."""
+    """Find the checkpoint to resume from.
+
+    With `latest` and no checkpoint yet, the run starts afresh: a requeued job can always use the same command.
+    """
     if wish == "latest" and folder is not None:
         if not _checkpoints(folder):
             return None

@@ -57,7 +57,9 @@ class StopRequest:
 
     @contextlib.contextmanager
     def _insisting(self) -> Iterator[None]:
-        """Python runs a handler only between its own instructions, and a backward pass may have none for a minute.
+        """Keep trying to stop after a signal.
+
+        Python runs a handler only between its own instructions, and a backward pass may have none for a minute.
 
         So after a signal, a thread puts an empty hook on each weight, and has the handler try again until it may stop.
         """

@@ -79,7 +79,7 @@ class FlatGradients:
         return self.views[index]
 
     def take_for_product(self, indices: list[int]) -> bool:
-        """Before a product is added to these gradients. Returns whether it must overwrite them."""
+        """Claim these gradients for a product. Returns whether it must overwrite them."""
         all_stale = all(self._stale[index] for index in indices)
         for index in indices:
             if self._stale[index] and not all_stale:
@@ -88,7 +88,7 @@ class FlatGradients:
         return all_stale
 
     def before_forward(self, holds_old: bool = False) -> None:
-        """`holds_old` says that the buffers still have the last window's gradients."""
+        """Get ready for a micro-batch. `holds_old` says that the buffers still have the last window's gradients."""
         self._stale[:] = False  # a forward pass that raised has left its marks
         self._has_marks = holds_old and self.were_products
         if holds_old and not self._has_marks:
@@ -222,7 +222,10 @@ class ShardedGradients:
         return (1 << len(self.parameters)) - 1
 
     def all_reduce(self) -> None:
-        """FSDP2 has averaged what it shards. Parameters that it was told to ignore are still local."""
+        """Average the gradients that FSDP2 has not.
+
+        FSDP2 has averaged what it shards. Parameters that it was told to ignore are still local.
+        """
         for parameter in self.parameters:
             if parameter.grad is not None and not hasattr(parameter.grad, "to_local"):
                 dist.all_reduce(parameter.grad)

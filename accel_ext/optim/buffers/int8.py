@@ -62,7 +62,7 @@ def encode(value: Tensor, dtype: torch.dtype, threshold: Tensor | float) -> tupl
 
 
 def _pieces(value: Tensor, codes: Tensor, scales: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Blocks follow the order of the codes in memory, which is the parameter's."""
+    """Yield matching pieces of the three. Blocks follow the order of the codes in memory, which is the parameter's."""
     order = sorted(range(codes.ndim), key=codes.stride, reverse=True)
     flat = (tensor.permute(order).reshape(-1).split(_PIECE) for tensor in (value, codes))
     return zip(*flat, scales.split(_PIECE // BLOCK), strict=True)

@@ -107,12 +107,18 @@ class Int8Moments(Moments[int8.Blocks]):
         int8.narrow(value, entry[name + int8.CODES], entry[name + int8.SCALES])
 
     def at_least(self, second: Tensor, first: Tensor, ratio: Tensor) -> Tensor:
-        """Small values are coarse, so the first moment may have been rounded far up and the second far down."""
+        """Bound the second moment from below.
+
+        Small values are coarse, so the first moment may have been rounded far up and the second far down.
+        """
         # Never 0: with `eps=0`, a NaN in a row's padding would reach the row's scale.
         return torch.maximum(second, first.square().mul_(ratio)).clamp_(min=torch.finfo(torch.float32).tiny)
 
     def compiles_to_one_pass(self, device: torch.device) -> bool:
-        """Until a row's scale is known, Triton holds its values in registers. The code for a CPU writes them out."""
+        """Whether this is a GPU.
+
+        Until a row's scale is known, Triton holds its values in registers. The code for a CPU writes them out.
+        """
         return device.type == "cuda"
 
 

@@ -125,7 +125,7 @@ def _promoting(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> A
 
 
 def _promoting_norm(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """CPU autocast leaves norms alone, so theirs applies under autocast too."""
+    """Run a norm in the wider of its dtypes. CPU autocast leaves norms alone, so theirs applies under autocast too."""
     inputs = _float_dtypes(args, kwargs)
     if not inputs or len(inputs | module._accel_ext_dtypes) == 1:  # type: ignore[operator]
         return call(module, *args, **kwargs)
@@ -134,7 +134,10 @@ def _promoting_norm(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any)
 
 
 def _fp32_lookup(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """An embedding has no floating-point input to follow. Outside autocast the rest of the model expects fp32."""
+    """Look up embeddings, in fp32 outside autocast.
+
+    An embedding has no floating-point input to follow. Outside autocast the rest of the model expects fp32.
+    """
     output = call(module, *args, **kwargs)
     return output if torch.is_autocast_enabled(output.device.type) else output.float()
 
@@ -157,7 +160,10 @@ def _controlled(call: Wrapper, module: nn.Module, *args: Any, **kwargs: Any) -> 
 
 
 def _kernel_if_it_fits(call: Wrapper, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Neither autocast nor type promotion reaches inside a kernel, so mixed dtypes go to the layer's own code."""
+    """Run the kernel if the dtypes agree.
+
+    Neither autocast nor type promotion reaches inside a kernel, so mixed dtypes go to the layer's own code.
+    """
     device, compiles = module._accel_ext_kernel
     fits = _device_type(args, kwargs) == device and len(_float_dtypes(args, kwargs, list(module.parameters()))) <= 1
     if fits and (compiles or not torch.compiler.is_compiling()):
@@ -238,7 +244,7 @@ def control_autocast(model: nn.Module, control: AutocastControl) -> None:
 
 
 def run_4bit_layers(model: nn.Module, control: AutocastControl) -> None:
-    """This comes before any other bridge, as it takes the place of all that is inside it."""
+    """Run 4-bit layers on our operator. This comes before any other bridge, as it replaces all that is inside it."""
     for module, name, value in quantised.without_repacking(model):
         setattr(module, name, value)
     for module in filter(quantised.is_4bit, model.modules()):
@@ -257,13 +263,16 @@ def save_masters_whole(model: nn.Module) -> None:
 
 
 def merge_reversibly(adapted: nn.Module) -> None:
-    """For a layer of peft's whose frozen weights were cast to half."""
+    """Let a layer of peft's be merged and unmerged without loss, though its frozen weights were cast to half."""
     _wrap(adapted, "merge", writes.merging)
     _wrap(adapted, "unmerge", writes.unmerging)
 
 
 def unbridge(model: nn.Module) -> None:
-    """For a model whose weights are as they were loaded again. Bridges inside Accelerate's autocast do nothing."""
+    """Remove the bridges of a model whose weights are as loaded again.
+
+    Those inside Accelerate's autocast do nothing.
+    """
     wrappers = (_in_fp32, _promoting, _promoting_norm, _fp32_lookup, _fp32_inputs, saving.declaring_masters)
     for module in model.modules():
         for name, method in list(vars(module).items()):

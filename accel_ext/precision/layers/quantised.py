@@ -54,7 +54,10 @@ def quantised_models(model: nn.Module) -> list[Any]:
 
 
 def without_repacking(model: nn.Module) -> list[Swap]:
-    """On a CPU with AVX512-BF16, a 4-bit layer that is evaluated rewrites its weight in a form that cannot train."""
+    """Return swaps that keep 4-bit layers trainable.
+
+    On a CPU with AVX512-BF16, a 4-bit layer that is evaluated rewrites its weight in a form that cannot train.
+    """
     return [(module, "support_avx512bf16_for_cpu", False) for module in model.modules() if is_4bit(module)]
 
 
@@ -68,7 +71,10 @@ def refuse_sharding(models: Iterable[nn.Module]) -> None:
 
 
 def refuse_untrainable(model: nn.Module, held: Container[Tensor]) -> None:
-    """`held` are the parameters of the optimizers. A model that none of them trains may be anything."""
+    """Refuse the ways of training a quantised model that cannot work.
+
+    `held` are the parameters of the optimizers. A model that none of them trains may be anything.
+    """
     packed = {name: p for name, p in model.named_parameters() if is_packed(p)}
     if names := [name for name, p in packed.items() if p.requires_grad]:
         raise PrecisionError(f"Quantised weights cannot be trained, but {name_some(names)} require it. {_ADD_ADAPTERS}")
@@ -109,6 +115,9 @@ def refuse_untrainable(model: nn.Module, held: Container[Tensor]) -> None:
 
 
 def _trains_its_body(base: nn.Module, trained: set[Tensor]) -> bool:
-    """Embeddings and norms are trainable as a model is loaded. Someone who trains only a head has frozen them."""
+    """Whether more than a head trains.
+
+    Embeddings and norms are trainable as a model is loaded. Someone who trains only a head has frozen them.
+    """
     body = (module for module in base.modules() if isinstance(module, nn.Embedding) or "Norm" in type(module).__name__)
     return any(not trained.isdisjoint(module.parameters(recurse=False)) for module in body)

@@ -42,11 +42,11 @@ class Guard:
 
     @property
     def _in_use(self) -> set[FastPath]:
-        """Capture is left out, as each graph is compared with an uncaptured run."""
+        """The fast paths to check. Capture is left out, as each graph is compared with an uncaptured run."""
         return self.selection.used - self.selection.dropped - {FastPath.CAPTURE}
 
     def is_due(self, batch: Batch) -> bool:
-        """Before a micro-batch, which has been prepared."""
+        """Whether a check should come before this micro-batch, which has been prepared."""
         if not (self._checks and self._in_use):
             return False
         self.note_kind(batch)
@@ -58,7 +58,10 @@ class Guard:
         self.schedule.note((frozenset(batch), frozenset(inner)) if isinstance(batch, Mapping) else None)
 
     def met_something_new(self) -> bool:
-        """After a micro-batch. Only a run shows whether a loss of the user's calls our functions."""
+        """Whether the last micro-batch took an unchecked path.
+
+        Only a run shows if a user's loss calls our functions.
+        """
         return self._checks and not self._in_use <= self._met
 
     def check(self, source: Source) -> bool:
@@ -139,7 +142,10 @@ class Guard:
         return True
 
     def drop_cause_in_training(self, error: Exception, source: Source, in_a_replay: bool) -> bool:
-        """The error is the user's if the plain model raises too. It stands as well if it does not come again."""
+        """Drop the optimisation that raised in training, and return whether there is one.
+
+        The error is the user's if the plain model raises too. It stands as well if it does not come again.
+        """
         dropped = self.selection.dropped
         for as_it_is in (False, True):  # the sample is the cheaper one without the fast paths
             with Trial(self._parts, source, as_it_is) as trial:

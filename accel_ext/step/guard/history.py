@@ -38,7 +38,7 @@ class History:
         self._gradient_versions: list[int] = []
 
     def begin(self, batch: Batch) -> Call:
-        """Before a micro-batch. The copy is shallow: a loss may take keys out of its batch."""
+        """Note a micro-batch that is about to run. The copy is shallow: a loss may take keys out of its batch."""
         if not self._window.calls or self._gradient_versions != self._window.gradient_versions():
             self.forget()
         tensors: list[Tensor] = []
@@ -46,11 +46,11 @@ class History:
         return Call(copy, random_state(self._window.device), tensors, _versions(tensors), self._state.fingerprint())
 
     def can_repeat(self, call: Call) -> bool:
-        """Not if its batch has been written to, or it would find other values in what the loss reads."""
+        """Whether its batch, and all that the loss reads, are as they were."""
         return _versions(call.tensors) == call.versions and self._state.fingerprint() == call.state
 
     def keep(self, call: Call) -> None:
-        """After a micro-batch that leaves the window open."""
+        """Keep a micro-batch that has left the window open."""
         self._earlier.append(call)
         self._bytes += sum(tensor.numel() * tensor.element_size() for tensor in call.tensors)
         self._gradient_versions = self._window.gradient_versions()

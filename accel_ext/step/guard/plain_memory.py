@@ -22,7 +22,7 @@ BufferOf = Callable[[Tensor], Tensor | None]
 
 
 def _in_slices(layer: nn.Linear, buffer_of: BufferOf, input: Tensor) -> Tensor:
-    """Each slice of the weight is a leaf, whose gradient is that part of the buffer."""
+    """Run a linear layer in slices. Each slice of the weight is a leaf, whose gradient is that part of the buffer."""
     rows, buffer = max(1, _SLICE // layer.in_features), buffer_of(layer.weight)
     assert buffer is not None
     slices = layer.weight.detach().split(rows)

@@ -71,7 +71,10 @@ class _Watch(Undo):
 
 
 def _without_dropout(modules: Sequence[nn.Module]) -> list[Swap]:
-    """Evaluation mode would also turn off activation checkpointing, and terms that a model adds only in training."""
+    """Return swaps that turn dropout off.
+
+    Evaluation mode would also turn off activation checkpointing, and terms that a model adds only in training.
+    """
     return [
         (module, name, 0.0)
         for module in modules
@@ -155,7 +158,7 @@ class Trial:
 
     @property
     def dtype(self) -> torch.dtype:
-        """A GPU may use TF32 for any fp32 product."""
+        """The coarsest dtype in which the run computes. A GPU may use TF32 for any fp32 product."""
         dtypes = {*self._stored_dtypes, *self._undo.dtypes, self._micro_batch.autocast_dtype}
         dtypes.add(torch.float32 if self._window.device.type == "cpu" else torch.float16)
         return max((dtype for dtype in TOLERANCES if dtype in dtypes), key=TOLERANCES.__getitem__)

@@ -18,7 +18,10 @@ _COUNT_FROM_THE_LEFT = {"slice", "select", "split", "unbind"}  # unless they are
 
 
 def _is_harmless(operator: Any, narrow: Any, wide: Any) -> bool:
-    """`narrow` and `wide` describe the arguments of one call, as `Audit.trace` does."""
+    """Whether padding cannot change this call's result.
+
+    `narrow` and `wide` describe the arguments of one call, as `Audit.trace` does.
+    """
     name = operator.overloadpacket.__name__
     if name in _VIEWS or narrow == wide:
         return True
@@ -33,7 +36,7 @@ def _is_harmless(operator: Any, narrow: Any, wide: Any) -> bool:
 
 
 def only_sums_along_the_width(narrow: Audit, wide: Audit) -> bool:
-    """Given the audits of one loss on two widths. A mean fails this even while all that it averages is zero."""
+    """Whether two audits of one loss, on two widths, show only sums along the rows. A mean fails, even one of zeros."""
     return len(narrow.trace) == len(wide.trace) and all(
         ours[0] is theirs[0] and torch_ops.is_operator(ours[0]) and _is_harmless(ours[0], ours[1], theirs[1])
         for ours, theirs in zip(narrow.trace, wide.trace, strict=True)
