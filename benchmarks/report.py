@@ -17,6 +17,7 @@ from . import results
 from .workloads import SHAPES, WORKLOADS
 
 Runs = dict[str, list[dict[str, Any]]]
+_TABLES = ("memory", "quality", "pretrained", "overhead", "watcher", "check", "recipe", "bound", "counts", "ablation")
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -123,7 +124,7 @@ def main() -> None:
                 f"### {content['hardware']}\n\n{versions}.\n\n![Speeds]({path.stem}.png)"
             )
             blocks["speed"] += [speed_table(name, runs, content["hardware"]) for name, runs in speeds.items()]
-        for section in ("memory", "quality", "pretrained", "overhead", "watcher", "check", "recipe", "bound", "counts"):
+        for section in _TABLES:
             if rows := content.get(section):
                 blocks.setdefault(section, []).append(table_of(rows, content["hardware"]))
     page = DOCS / "benchmarks.md"

@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from accel_ext._private import torch_dynamo, torch_ops
 
 # Any other function of Python's might run a backward pass of its own, as reentrant checkpointing does, or communicate.
-_PLAIN_FUNCTIONS = ("torch._functorch.", "accel_ext.", "bitsandbytes.")
+_PLAIN_FUNCTIONS = ("torch._functorch.", "torch.distributed.fsdp.", "accel_ext.", "bitsandbytes.")
 _SOURCES = "accel_ext_sources"
 Edge = tuple[Any, int]  # a node of autograd's graph, and which of its outputs
 

@@ -16,7 +16,9 @@ class Mistakes(RecipeError):
     """All that is wrong with the options, so that one launch shows it."""
 
     def __init__(self, found: list[str]) -> None:
-        numbered = " ".join(f"({number}) {mistake}." for number, mistake in enumerate(found, 1))
+        numbered = " ".join(
+            f"({number}) {mistake}{'.' * (mistake[-1] != '?')}" for number, mistake in enumerate(found, 1)
+        )
         super().__init__(found[0] if len(found) == 1 else f"{len(found)} mistakes: {numbered}")
         self.found = found
 

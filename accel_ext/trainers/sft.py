@@ -5,7 +5,7 @@ from .mixin import StepMixin
 try:
     import trl
 except ModuleNotFoundError as error:
-    raise ImportError("accel_ext.trainers.SFTTrainer needs TRL: pip install 'accel_ext[trl]'") from error
+    raise ImportError("accel_ext.trainers.SFTTrainer needs TRL: pip install trl") from error
 
 
 class SFTTrainer(StepMixin, trl.SFTTrainer):

@@ -19,7 +19,7 @@ from ..workloads import SHAPES, WORKLOADS, variant
 from . import quiet, recipe_inputs, tuning
 
 _TINY = {"shape": "small-llama", "layers": 2, "rows": 2, "tokens": 32, "updates": 2, "device": "cpu", "precision": "no"}
-_NEED_PYARROW = ["tests/data/test_layouts.py", "tests/data/test_reading.py"]  # they hold no CUDA test
+_NEED_PYARROW = ["tests/data/records/test_layouts.py", "tests/data/read/test_reading.py"]  # they hold no CUDA test
 _PARITY_TESTS = ["tests/step/test_parity.py", "tests/capture"]
 
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from accel_ext.causal_lm import causal_lm_loss
-from tests.causal_lm.test_unpad import CARRY_STATE, batch_of, make_step
-from tests.recipes.test_export import SEEING
+from tests.causal_lm.unpadding.test_unpad import CARRY_STATE, batch_of, make_step
+from tests.finetune.export.test_export import SEEING
 from tests.support import VOCABULARY, assert_same, tiny_lm
 
 _SSM = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}

@@ -9,7 +9,7 @@ from accelerate.utils import TorchDynamoPlugin
 
 from accel_ext.causal_lm import causal_lm_loss, token_logprobs, unpad
 from tests.capture.test_replay_check import Network
-from tests.causal_lm.test_unpad import batch_of
+from tests.causal_lm.unpadding.test_unpad import batch_of
 from tests.check import faults
 from tests.support import (
     EAGER,

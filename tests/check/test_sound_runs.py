@@ -18,7 +18,7 @@ from accel_ext.check.schedule import Schedule
 from accel_ext.step.guard.trial import Trial
 from tests.capture.test_replay_check import Network
 from tests.causal_lm.test_loss import FAMILIES, model_of
-from tests.causal_lm.test_unpad import CARRY_STATE, KINDS, batch_of
+from tests.causal_lm.unpadding.test_unpad import CARRY_STATE, KINDS, batch_of
 from tests.support import (
     EAGER,
     MODES,

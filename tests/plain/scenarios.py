@@ -13,7 +13,7 @@ from torch import nn
 from accel_ext import WeightedLoss
 from accel_ext.causal_lm import causal_lm_loss, sequence_logprobs, token_logprobs, unpad
 from tests.causal_lm.test_loss import FAMILIES
-from tests.causal_lm.test_unpad import CARRY_STATE, batch_of
+from tests.causal_lm.unpadding.test_unpad import CARRY_STATE, batch_of
 from tests.support import DTYPES, MODES, accelerator_on, tiny_lm
 
 OPTIONS = FAMILIES | {"lfm2": CARRY_STATE["lfm2"]}

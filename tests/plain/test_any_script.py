@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from tests.causal_lm.test_unpad import KINDS
+from tests.causal_lm.unpadding.test_unpad import KINDS
 from tests.plain.scenarios import ACTIONS, KEEP_THE_PADDING, LOSSES, OPTIONS, Scenario, assert_plain_result
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from accel_ext.causal_lm import causal_lm_loss, unpad
 from accel_ext.causal_lm.model import probe as probing
-from tests.causal_lm.test_unpad import assert_same_loss, batch_of, inner_of
+from tests.causal_lm.unpadding.test_unpad import assert_same_loss, batch_of, inner_of
 from tests.plain.scenarios import Scenario, assert_plain_result
 from tests.support import (
     MODES,

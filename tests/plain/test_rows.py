@@ -10,7 +10,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from accel_ext.capture.inputs import layout_of
 from accel_ext.causal_lm import causal_lm_loss, sequence_logprobs, token_logprobs, unpad
 from tests.causal_lm.test_loss import loss_and_gradients
-from tests.causal_lm.test_unpad import CARRY_STATE, assert_same_loss, batch_of, logprobs_from_logits, make_step
+from tests.causal_lm.unpadding.test_unpad import (
+    CARRY_STATE,
+    assert_same_loss,
+    batch_of,
+    logprobs_from_logits,
+    make_step,
+)
 from tests.plain.scenarios import BY_THE_WIDTH, KEEP_THE_PADDING, LOSSES, Ours, Plain, Scenario, assert_plain_result
 from tests.support import assert_same, own_loss, tiny_lm
 

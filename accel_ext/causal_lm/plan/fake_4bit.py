@@ -25,7 +25,7 @@ def settings_for(config: PreTrainedConfig, load_in_4bit: bool, dtype: torch.dtyp
     try:
         import bitsandbytes  # noqa: F401
     except ImportError as error:
-        raise ImportError("A 4-bit model needs bitsandbytes: pip install 'accel_ext[bitsandbytes]'") from error
+        raise ImportError("A 4-bit model needs bitsandbytes: pip install bitsandbytes") from error
     if own:
         return BitsAndBytesConfig.from_dict(own)
     return BitsAndBytesConfig(

@@ -51,7 +51,7 @@ def check(options: Options, config: PreTrainedConfig) -> None:
         what = "--load_in_4bit quantises the model" if options.load_in_4bit else f"{name}: is quantised"
         raise RecipeError(f"{what}, and quantised weights cannot be trained; pass --lora_rank to train adapters on it")
     if not importlib.util.find_spec("bitsandbytes"):
-        raise RecipeError("a quantised model needs bitsandbytes; run `pip install 'accel_ext[bitsandbytes]'`")
+        raise RecipeError("a quantised model needs bitsandbytes; run `pip install bitsandbytes`")
     if is_initialized() and AcceleratorState().is_fsdp2:
         raise RecipeError("a quantised model cannot be sharded by FSDP2; launch with DDP, where each GPU holds it all")
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from accel_ext.finetune import RecipeError, parse_options
-from tests.recipes.adapters import loss_of, save_adapter
-from tests.recipes.support import ROOT, assert_same_run, put_on_the_hub, save_model
-from tests.recipes.test_export import save_seeing
+from tests.finetune.adapters import loss_of, save_adapter
+from tests.finetune.export.test_export import save_seeing
+from tests.finetune.support import ROOT, assert_same_run, put_on_the_hub, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

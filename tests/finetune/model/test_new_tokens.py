@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from accel_ext.finetune.model import models, new_rows
 from accel_ext.finetune.run import state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
-from tests.recipes.support import assert_same_run, save_model
+from tests.finetune.support import assert_same_run, save_model
 from tests.support import tiny_lm
 
 TOKENS, REPLY, OLD = ["<think>", "</think>"], "<think>a</think>!", 384

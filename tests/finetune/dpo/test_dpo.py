@@ -16,8 +16,8 @@ from accel_ext.finetune import Options, parse_as
 from accel_ext.finetune.dpo import DPOOptions
 from recipes import dpo as script
 from tests.data.support import CHATML, make_tokenizer, write_jsonl
-from tests.recipes.preferences import HELD_OUT, TRAIN, as_messages, pairs, plain_loss, reply_logprob
-from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, save_model
+from tests.finetune.preferences import HELD_OUT, TRAIN, as_messages, pairs, plain_loss, reply_logprob
+from tests.finetune.support import ROOT, TEXT, Run, assert_same_run, save_model
 from tests.support import reset_accelerate
 
 LN2 = pytest.approx(math.log(2), abs=1e-6)

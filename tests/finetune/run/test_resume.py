@@ -5,7 +5,7 @@ import pytest
 
 from accel_ext.finetune.run.state import RunState
 from tests.data.support import CHAT_CASES, ODD_FILES, exchange, read_jsonl, write_jsonl
-from tests.recipes.support import assert_same_run
+from tests.finetune.support import assert_same_run
 
 
 @pytest.mark.parametrize(

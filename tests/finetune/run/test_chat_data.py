@@ -4,7 +4,7 @@ import sys
 
 from tests.data.oracle import TEMPLATES
 from tests.data.support import CHAT_CASES, read_jsonl, write_jsonl
-from tests.recipes.support import assert_same_run
+from tests.finetune.support import assert_same_run
 
 MESSAGES = CHAT_CASES / "messages.jsonl"
 

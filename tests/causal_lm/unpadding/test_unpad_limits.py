@@ -6,7 +6,7 @@ import transformers
 from transformers.integrations.neftune import activate_neftune
 
 from accel_ext.causal_lm import sequence_logprobs, unpad
-from tests.causal_lm.test_unpad import assert_same_loss, batch_of, inner_of, make_step
+from tests.causal_lm.unpadding.test_unpad import assert_same_loss, batch_of, inner_of, make_step
 from tests.support import accelerator_on, assert_same, tiny_config, tiny_lm
 
 

@@ -24,8 +24,8 @@ from accel_ext.finetune import Training, checkpoints
 from accel_ext.finetune.files import tensor_files
 from accel_ext.finetune.run.signals import Stopped, StopRequest
 from recipes import clm
-from tests.recipes.adapters import loss_of
-from tests.recipes.support import assert_same_run, put_on_the_hub
+from tests.finetune.adapters import loss_of
+from tests.finetune.support import assert_same_run, put_on_the_hub
 
 
 def at_call(number, action, function):
@@ -114,7 +114,7 @@ def test_a_lora_checkpoint_of_each_format_resumes(version, recipe, tmp_path, mon
 
     The base has fused experts, which the first one's rules left out.
     """
-    folder = Path(__file__).with_name("formats")
+    folder = Path(__file__).parents[1] / "formats"
     checkpoint, base = folder / f"{version}" / "step_1", put_on_the_hub(folder / "base", "a/b", tmp_path, monkeypatch)
     assert json.loads((checkpoint / "accel_ext.json").read_text())["format_version"] == version
     options = {"model_name_or_path": base, "validation_file": folder / "held_out.txt", "lora_rank": 1}

@@ -5,7 +5,7 @@ import pytest
 
 from accel_ext.finetune import Options, RecipeError, parse_options
 from accel_ext.finetune.report.hardware import peak_flops
-from tests.recipes.support import ROOT
+from tests.finetune.support import ROOT
 
 CONFIGS = ROOT / "recipes" / "configs"
 

@@ -116,7 +116,7 @@ def test_plan_against_the_resident_size_or_the_allocator(device):
     sizes = "--width 384 --layers 3 --tokens 32" if device == "cpu" else "--width 2048 --layers 6 --tokens 1024"
     command = [sys.executable, "-m", "benchmarks.plan_check", "--device", device, *sizes.split()]
     command += ["--only", "int8|stay in fp32"] if device == "cpu" else []
-    output = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, check=True).stdout
     cases = [json.loads(line) for line in output.splitlines()]
     assert len(cases) >= 2
     for case in cases:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from accel_ext.finetune import Options, make_scheduler
 from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, chats, make_tokenizer, write_jsonl
-from tests.recipes.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
+from tests.finetune.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
 
 BLOCKS = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)
 
@@ -199,7 +199,8 @@ def test_early_stopping_exports_the_best_model(recipe, tmp_path):
     )
     losses = run.column("eval_loss")
     assert len(run.metrics) < 200 and losses.index(min(losses)) == len(losses) - 3
-    assert run.results["eval_loss"] == min(losses) == loss_of(load(run.folder), blocks_of(other, make_tokenizer(), 64))
+    exported = loss_of(load(run.folder), blocks_of(other, make_tokenizer(), 64))
+    assert run.results["trained_eval_loss"] == min(losses) == exported == run.results["eval_loss"]
 
 
 def test_from_scratch_the_embeddings_grow_to_fit_the_tokenizer(recipe, llama, tmp_path):

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from accel_ext.finetune.model.trained_weights import trained_weights
-from tests.recipes.adapters import save_adapter
-from tests.recipes.support import save_model
+from tests.finetune.adapters import save_adapter
+from tests.finetune.support import save_model
 from tests.support import accelerator_on, tiny_lm
 
 

@@ -7,7 +7,7 @@ import torch
 
 from accel_ext.causal_lm.attention import varlen
 from accel_ext.causal_lm.attention.varlen import Segments, attend
-from tests.causal_lm.test_unpad import KINDS, assert_same_loss, batch_of
+from tests.causal_lm.unpadding.test_unpad import KINDS, assert_same_loss, batch_of
 from tests.support import tiny_lm
 
 

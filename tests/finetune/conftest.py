@@ -4,9 +4,9 @@ from accel_ext.compile import compiler
 from recipes import clm
 from recipes import dpo as dpo_script
 from tests.data.support import chats, write_jsonl
-from tests.recipes.adapters import WORDS
-from tests.recipes.preferences import HELD_OUT, TRAIN
-from tests.recipes.support import TEXT, Run, as_flags, save_model
+from tests.finetune.adapters import WORDS
+from tests.finetune.preferences import HELD_OUT, TRAIN
+from tests.finetune.support import TEXT, Run, as_flags, save_model
 from tests.support import reset_accelerate
 
 

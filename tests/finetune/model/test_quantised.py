@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from tests.finetune.adapters import WORDS, loss_of, save_adapter
+from tests.finetune.support import assert_same_run, save_model
 from tests.quantised import NF4
-from tests.recipes.adapters import WORDS, loss_of, save_adapter
-from tests.recipes.support import assert_same_run, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -140,7 +140,7 @@ def test_what_cannot_be_trained_is_refused(recipe, llama, tmp_path, monkeypatch)
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *a: None if name == "bitsandbytes" else find(name, *a)
     )
-    assert "accel_ext[bitsandbytes]" in recipe(fails=True, **qlora).error
+    assert "pip install bitsandbytes" in recipe(fails=True, **qlora).error
 
 
 def test_8_bit_moments_resume_exactly_and_may_change_on_resuming(recipe, tmp_path):

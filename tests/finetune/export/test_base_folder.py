@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from accel_ext.finetune import Training
 from accel_ext.finetune.model import models
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
-from tests.recipes.adapters import loss_of, save_adapter
-from tests.recipes.preferences import HELD_OUT, plain_loss
-from tests.recipes.support import save_model
+from tests.finetune.adapters import loss_of, save_adapter
+from tests.finetune.preferences import HELD_OUT, plain_loss
+from tests.finetune.support import save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

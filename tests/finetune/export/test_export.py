@@ -14,7 +14,7 @@ from accel_ext.finetune import Options, job
 from accel_ext.finetune.model import adapting
 from accel_ext.finetune.run import optimizing, output, state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
-from tests.recipes.support import TEXT, blocks_of, mean_loss, save_model
+from tests.finetune.support import TEXT, blocks_of, mean_loss, save_model
 
 TEXT_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT_SHAPE |= {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 128, "initializer_range": 0.1}

@@ -9,7 +9,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.data.support import make_tokenizer, write_jsonl
-from tests.recipes.support import ROOT, Run, save_model
+from tests.finetune.support import ROOT, Run, save_model
 from tests.support import reset_accelerate
 
 GUIDE = (ROOT / "docs" / "post-training.md").read_text()

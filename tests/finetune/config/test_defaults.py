@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import TorchDynamoPlugin
 
 from accel_ext.finetune.config import defaults
-from tests.recipes.support import ROOT
+from tests.finetune.support import ROOT
 
 PROFILES = ROOT / "accelerate_configs"
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from tests.data.support import CLEAN_TEXT, make_tokenizer, write_jsonl
 from tests.distributed.launching import finish, free_port
-from tests.recipes.preferences import pairs
-from tests.recipes.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss, save_model
+from tests.finetune.preferences import pairs
+from tests.finetune.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss, save_model
 
 pytestmark = pytest.mark.processes
 
@@ -48,7 +48,7 @@ def on_two_ranks(flags, tmp_path):
             "--config_file=accelerate_configs/cpu_2proc.yaml",
         ]
         command += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-        command += ["-m", "tests.recipes.worker", tmp_path / "jobs.json"]
+        command += ["-m", "tests.finetune.worker", tmp_path / "jobs.json"]
         loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
         env = os.environ | loopback | {"OMP_NUM_THREADS": "1"}
         ranks = subprocess.Popen(
