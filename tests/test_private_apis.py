@@ -1,4 +1,4 @@
-"""Each private API that `_compat` leans on still does what we need of it."""
+"""Each private API that `_private` leans on still does what we need of it."""
 
 import importlib
 import inspect

@@ -44,7 +44,7 @@ class Layout:
     """What `unpad` made of a batch."""
 
     inner: dict[str, Any]  # the batch that the model runs on
-    made_for: str  # models with other terms need another
+    made_for: str  # models with another `unpad_key` need another
     basis: frozenset[str]  # it holds while the batch's entries of these names stay as they are
     restated: tuple[str, ...] = ()  # entries that it has no need of, and that differ from batch to batch
     widest: float = math.inf  # row that the model could take

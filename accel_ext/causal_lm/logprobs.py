@@ -14,7 +14,7 @@ from accel_ext.check import sample
 from .attention import masks
 from .head import chunked
 from .head.chunked import Head
-from .model.calling import Model, all_targets, checked, targets_of
+from .model.calling import Model, all_targets, inspect_for_batch, targets_of
 from .unpadding.batches import for_the_model
 
 
@@ -31,7 +31,7 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return WeightedLoss(-(token_logprobs(model, batch) * batch["token_weights"]).sum() / total, total)
     ```
     """
-    known = checked(model, batch, "token_logprobs")
+    known = inspect_for_batch(model, batch, "token_logprobs")
     inner, width = for_the_model(known, batch), batch["labels"].shape[1]
     values = _of_labels(known, inner)
     if (origins := inner.get("origins")) is not None:  # filler lands in the first column, and is 0
@@ -84,7 +84,7 @@ def sequence_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()
     ```
     """
-    known = checked(model, batch, "sequence_logprobs")
+    known = inspect_for_batch(model, batch, "sequence_logprobs")
     inner = for_the_model(known, batch)
     values, ends = _of_labels(known, inner), _example_ends(inner)
     return values.sum(dim=1) if ends is None else _sums(values.flatten(), ends)

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_ext.check.sample import IGNORED
-from accel_ext.step.context import Promises, promising
+from accel_ext.step.context import Promises, as_the_chunked_loss, promising
 from accel_ext.types import WeightedLoss
 
 from .head import chunked
 from .head.chunked import Head
-from .model.calling import Model, all_targets, checked, inspect_model, targets_of
+from .model.calling import Model, all_targets, inspect_model, targets_of
 from .unpadding.batches import for_the_model, unpad_for_the_loss
 
 
@@ -28,11 +28,11 @@ def supports_packing(model: nn.Module, tokens: int | None = None) -> bool:
     return capabilities.separates_documents and (tokens or math.inf) <= capabilities.longest_packed_row
 
 
+@as_the_chunked_loss
 @promising(
     Promises(
         reads_no_python_state=True,
         compiles_itself=True,
-        returns_causal_lm_loss=True,
         never_differentiates=True,
         is_finite_without_weight=True,
         prepare_batch=unpad_for_the_loss,
@@ -46,7 +46,7 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> WeightedLoss:
     `position_ids`. Positions that restart at 0 mark packed documents. The weight is the number of label tokens; the
     metrics are `accuracy` and `correct`. As a step's loss, it has each batch go through `unpad` first.
     """
-    known = checked(model, batch, "causal_lm_loss")
+    known = inspect_for_batch(model, batch, "causal_lm_loss")
     if (count := batch.get("num_items_in_batch")) is None or "num_items_in_batch" not in known.arguments:
         return next_token_loss(known, batch)
     divisor = count.float() if isinstance(count, Tensor) else torch.full((), float(count), device=known.device)

@@ -127,14 +127,14 @@ class Files(Source):
             if format_of(path) == "text" and columns.pairs:
                 raise DataError(f"{path}: is plain text; pass JSON, CSV or Parquet with prompt, chosen and rejected")
             if format_of(path) == "text":
-                yield from self.text_file(path, tally)
+                yield from self._text_file(path, tally)
                 continue
             records = read_records(path, self.encoding, columns.fit)
             if format_of(path) == "parquet":
                 records = ((place, _without_filled_nulls(row)) for place, row in records)
             yield from _documents_in(records, str(path), columns, tally)
 
-    def text_file(self, path: Path, tally: Tally) -> Iterator[Text]:
+    def _text_file(self, path: Path, tally: Tally) -> Iterator[Text]:
         """Yield a text file as one document, or nothing if it is blank."""
         if not any(piece.strip() for piece in read_text(path, self.encoding)):
             tally.note("empty_files", str(path))
@@ -153,7 +153,7 @@ class Files(Source):
 
 
 @dataclass
-class Split(Source):
+class DatasetSplit(Source):
     """One split of a `datasets` data set, streamed or not. A stream knows the `files` that it reads."""
 
     rows: Any
@@ -162,10 +162,10 @@ class Split(Source):
     held_out: Sequence[Source] = ()
 
     def documents(self, tally: Tally) -> Iterator[Document]:
-        records = ((place, _without_filled_nulls(row, self.rows.features)) for place, row in self.records())
+        records = ((place, _without_filled_nulls(row, self.rows.features)) for place, row in self._records())
         return _documents_in(records, self.name, self.columns, tally)
 
-    def records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[Record]:
         try:
             for number, row in enumerate(self.rows, start=1):
                 yield f"{self.name}, row {number}", row
@@ -201,7 +201,7 @@ def open_dataset(
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
     pairs: bool = False,
-) -> tuple[Split, Split | None]:
+) -> tuple[DatasetSplit, DatasetSplit | None]:
     """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
     import datasets
 
@@ -215,7 +215,7 @@ def open_dataset(
         ) from error
     reading = Columns(text_column, dict(columns or {}), pairs)
     found = {
-        split: Split(f"{name} ({split})", rows, reading, None if files is None else files.get(split, ()))
+        split: DatasetSplit(f"{name} ({split})", rows, reading, None if files is None else files.get(split, ()))
         for split, rows in splits.items()
     }
     # Chat data sets often call it `train_sft`.

@@ -110,7 +110,7 @@ class Checkpoints:
         return f"{kept} in {self.newest}; to go on, copy that into {folder} and add --resume_from_checkpoint latest"
 
     def load(self, path: Path) -> None:
-        """A LoRA checkpoint in format 1 holds the whole model, as any other checkpoint does."""
+        """Load a checkpoint. A LoRA run's is an adapter, except in format 1, where it holds the whole model."""
         accelerator = self._job.accelerator
 
         def from_adapter(models: list[nn.Module], _: str) -> None:

@@ -56,7 +56,7 @@ class Job:
         self._untrained: list[int] = json.loads((saved_settings(options) or {}).get(UNTRAINED, "[]"))
         self.skeleton, self._base_checksum = self._skeleton(), ""
         self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started, self.kind)
-        self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, on_host=True, kind=self.kind)
+        self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, self.kind)
         self.exporter = Exporter(options, self.config, self.tokenizer)
         self.exporter.follow(self.skeleton, self._untrained)
         self.exporter.rehearse(self.stops())
@@ -165,6 +165,10 @@ class Job:
         return optimizing.make_optimizer(model, self.options)
 
     def make_scheduler(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> LambdaLR:
-        """The schedule, for a prepared model and optimizer. Its length depends on whether the model can be packed."""
+        """Settle the number of updates, and return the schedule, for a prepared model and optimizer.
+
+        If the model would let packed examples see each other, this lays the data out again with one in each row. So
+        call it even if you use another scheduler.
+        """
         inputs.keep_examples_apart(self.options, self.data, model)
         return optimizing.make_scheduler(getattr(optimizer, "optimizer", optimizer), self.options, self.updates)

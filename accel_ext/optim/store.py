@@ -187,6 +187,3 @@ class Store:
             self.gradients.show(0)
         if clear:
             self.gradients.zero()
-
-
-Engine = Store  # its name in earlier releases

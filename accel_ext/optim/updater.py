@@ -56,6 +56,7 @@ class Updater:
         return self.reducer.reduce(self.stores, total, touched)
 
     def judge(self, total: Tensor, has_gradient: Tensor, scale: Tensor, compile: Compile) -> Verdict:
+        """Compute the gradient norm, whether to skip, and one factor that unscales, averages and clips."""
         terms = [term.to(total.device) for store in self.stores for term in store.gradients.squares(compile)]
         squares = torch.stack(terms or [torch.zeros_like(total)])
         judge = compiled(_judge, compile)
@@ -74,6 +75,6 @@ class Updater:
                 store.gradients.multiply(verdict.factor)
 
     def finish(self, touched: list[int], skipped: bool, clear: bool = True) -> None:
-        """The part on the host."""
+        """Do the part on the host, such as calling the `step` of an optimizer for which we have no rule."""
         for store, mask in zip(self.stores, touched, strict=True):
             store.finish_update(mask, skipped, clear)

@@ -33,11 +33,11 @@ class Promises(NamedTuple):
     `causal_lm_loss` makes all of them. Attach them to a loss of your own with `promising`.
 
     Attributes:
-        reads_no_python_state: It depends only on the model and the batch, so a GPU captures it by default.
+        reads_no_python_state: It depends only on the model and the batch, changes nothing and sends nothing to other
+            processes. So a GPU captures it by default.
         compiles_itself: The step is not to trace it, and compiles only the model's blocks.
-        returns_causal_lm_loss: It returns the loss of one call of `causal_lm_loss` unchanged, so the head's gradient
-            can be made in the forward pass.
-        never_differentiates: It runs no backward pass itself, so a gradient can go straight to its buffer.
+        never_differentiates: It runs no backward pass and no collective itself. So a gradient can go straight to its
+            buffer, and one process can run it again alone.
         is_finite_without_weight: With a weight of 0 its gradients are 0, and not the NaN of a mean over nothing.
         while_checked: Returns a context manager, inside which a check runs the loss. It can turn logging off.
         prepare_batch: The default for that argument of `make_step`, such as `unpad`.
@@ -45,13 +45,13 @@ class Promises(NamedTuple):
 
     reads_no_python_state: bool = False
     compiles_itself: bool = False
-    returns_causal_lm_loss: bool = False
     never_differentiates: bool = False
     is_finite_without_weight: bool = False
     while_checked: Callable[[], AbstractContextManager[object]] = nullcontext
     prepare_batch: Callable[[nn.Module, Batch], Batch] = lambda model, batch: batch
 
 
+_NO_PROMISES = Promises()
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
 
 
@@ -68,6 +68,8 @@ def promising(promises: Promises) -> Callable[[F], F]:
     """Return a decorator that attaches `promises` to a loss function."""
 
     def mark(loss_fn: F) -> F:
+        if promises_of(loss_fn) is not _NO_PROMISES:
+            raise ValueError("This loss has made its promises already. Write a function of your own that calls it.")
         vars(loss_fn)["_accel_ext_promises"] = loss_fn, promises
         return loss_fn
 
@@ -77,4 +79,17 @@ def promising(promises: Promises) -> Callable[[F], F]:
 def promises_of(loss_fn: Callable[..., Any]) -> Promises:
     # `functools.wraps` copies the attribute to a user's wrapper, which promises nothing.
     owner, promises = getattr(loss_fn, "_accel_ext_promises", (None, None))
-    return promises if owner is loss_fn and promises else Promises()
+    return promises if promises and owner is getattr(loss_fn, "__func__", loss_fn) else _NO_PROMISES
+
+
+def as_the_chunked_loss(loss_fn: F) -> F:
+    """Mark a loss whose gradient the step knows beforehand, so that the head's can be made in the forward pass.
+
+    It must return the chunked loss and its weight unchanged. The check cannot see a wrong weight, so it is private.
+    """
+    vars(loss_fn)["_accel_ext_chunked"] = loss_fn
+    return loss_fn
+
+
+def is_the_chunked_loss(loss_fn: Callable[..., Any]) -> bool:
+    return getattr(loss_fn, "_accel_ext_chunked", None) is loss_fn

@@ -22,7 +22,7 @@ from accel_ext.optim.loop import StockLoop
 from accel_ext.precision.layers import bridges
 from accel_ext.types import Batch, LossFunction, WeightedLoss
 
-from .context import AddProduct, StepContext, promises_of, running
+from .context import AddProduct, StepContext, is_the_chunked_loss, promises_of, running
 from .direct_gradients import DirectGradients
 from .overlap import Overlap
 from .window import Window
@@ -74,6 +74,7 @@ class MicroBatch:
     ) -> None:
         self._accelerator, self._loop, self._window = accelerator, loop, window
         self._loss_fn, self._promises, self.where = loss_fn, promises_of(loss_fn), location.of_function(loss_fn)
+        self._is_the_chunked_loss = is_the_chunked_loss(loss_fn)
         self.model, self._any_compiler = model, compiler
         self._casts = getattr(accelerator.autocast_handler, "enabled", True)
         self.autocast_dtype = loop.precision.autocast_dtype if self._casts else None
@@ -193,12 +194,12 @@ class MicroBatch:
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
-        if self._promises.returns_causal_lm_loss:
+        if self._is_the_chunked_loss:
             return window.scale * window.share(weight.to(window.total))
         return window.scale / window.size  # the loss may return another weight
 
     def _product_adder(self, weight: Tensor, in_forward: bool) -> AddProduct | None:
-        may = self._promises.returns_causal_lm_loss if in_forward else self.is_direct
+        may = self._is_the_chunked_loss if in_forward else self.is_direct
         if not may or weight.dtype != torch.float32 or torch_nn.has_gradient_hooks(weight):
             return None
         if (sink := self.direct.sink_of([weight])) is None or not use(FastPath.DIRECT_GRADIENTS):
@@ -235,7 +236,7 @@ class MicroBatch:
 
     def forward_only(self, batch: Batch) -> None:
         """Run the forward pass uncompiled, for an audit or a diagnosis."""
-        keeps_graph = not self._promises.returns_causal_lm_loss  # another loss may differentiate inside itself
+        keeps_graph = not self._is_the_chunked_loss  # another loss may differentiate inside itself
         with self._surroundings(real=False), torch.set_grad_enabled(keeps_graph), self._autocast():
             self._loss_fn(self.model, shallow_copy(batch))
 

@@ -29,11 +29,11 @@ from accel_ext.precision.manager import parameters_of
 from accel_ext.types import Batch, LossFunction, StepOutput, StepStats, WeightedLoss
 
 from . import arguments, explain
-from .context import promises_of
+from .context import is_the_chunked_loss, promises_of
 from .guard.fallback import Fallback
 from .guard.guard import Guard
 from .guard.inspector import Inspector
-from .guard.trial import Parts, Source
+from .guard.trial import Parts, TrialBatch
 from .guard.widths import Widths
 from .microbatch import MicroBatch
 from .watcher import Watcher
@@ -110,7 +110,7 @@ class Step:
         parts = Parts(accelerator, self._micro_batch, window, self._watcher, self.run_aside, functions)
         modes = {FastPath.COMPILE: compiles, FastPath.CAPTURE: captures}
         expected = {path for path, mode in modes.items() if mode.on}
-        expected |= {FastPath.CHUNKED_HEAD} if promises_of(loss_fn).returns_causal_lm_loss else set()
+        expected |= {FastPath.CHUNKED_HEAD} if is_the_chunked_loss(loss_fn) else set()
         self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
         self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
         self._widths, self._dropped = Widths(parts, inspector.audit), frozenset[FastPath]()
@@ -192,20 +192,20 @@ class Step:
         return batch
 
     def _prepared(self, batch: Batch, selection: Selection, loss_fn: LossFunction | None = None) -> Batch:
-        """A batch that is still on the host is prepared there, where reading it costs nothing.
+        """Prepare a batch and move it to the device. One on the host is prepared there, where reading costs nothing.
 
         It sets `_source`, from which a check starts. That calls the user's `prepare_batch` again only if it unpads.
         """
         prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
         model, own = self._micro_batch.model, Selection(selection.dropped)
-        self._source = Source(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
+        self._source = TrialBatch(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
         try:
             with selected(own):
                 batch = prepare(model, batch)
         finally:
             selection.used.update(own.used)
         if not own.used:
-            self._source = Source(shallow_copy(batch), self._on_device)
+            self._source = TrialBatch(shallow_copy(batch), self._on_device)
         return self._on_device(batch)
 
     def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:

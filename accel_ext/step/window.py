@@ -46,8 +46,11 @@ class Outcome(NamedTuple):
 
 
 class Window:
-    """The window's total weight is unknown until it closes. So each backward starts from `weight / reference`,
-    which is near 1 and safe in fp16, and the update divides by the sum of those shares."""
+    """The micro-batches whose gradients go into one update.
+
+    Their total weight is unknown until the window closes. So each backward starts from `weight / reference`, which is
+    near 1 and safe in fp16, and the update divides by the sum of those shares.
+    """
 
     keeps_gradients = False  # after the update, for the user to see
     began_with_gradients = False  # that no micro-batch of the window gave

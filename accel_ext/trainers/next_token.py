@@ -18,7 +18,7 @@ from accel_ext.causal_lm.model.capabilities import last_capabilities
 from accel_ext.causal_lm.model.probe import leaving_no_trace
 from accel_ext.causal_lm.unpadding.batches import unpad_keeping
 from accel_ext.check.sample import IGNORED, OFFSETS
-from accel_ext.step.context import promises_of, promising
+from accel_ext.step.context import as_the_chunked_loss, promises_of, promising
 from accel_ext.types import StepOutput, WeightedLoss
 
 from . import neftune, overrides
@@ -99,7 +99,7 @@ class NextTokenLoss:
         self._tallies: list[Tensor] = []
         self._tokens: list[Tensor] = []
         promises = promises_of(causal_lm_loss)._replace(prepare_batch=_unpadded)
-        self.function = promising(promises)(functools.partial(_loss, self._is_trls))
+        self.function = as_the_chunked_loss(promising(promises)(functools.partial(_loss, self._is_trls)))
 
     def why_not_for(self, inputs: Any, count: Count) -> str | None:
         """Why this batch could get another loss from the trainer's own `compute_loss`."""

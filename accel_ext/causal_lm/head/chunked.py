@@ -207,7 +207,7 @@ class _ChunkedLoss(torch.autograd.Function):
         loss, correct, gradients = _sweep(
             hidden, weight, bias, labels, None if expected is None else expected / count, job
         )
-        ctx.job, ctx.expected, ctx.hidden_dtype = job, expected, hidden.dtype
+        ctx.job, ctx.expected = job, expected
         ctx.gradients = None if expected is None else gradients
         ctx.save_for_backward(hidden, weight, bias, labels, count)
         ctx.mark_non_differentiable(correct)

@@ -108,8 +108,8 @@ class Model(NamedTuple):
         return self.capabilities.runs_padding_free and fast_paths.allows(FastPath.MASKS)
 
     @property
-    def terms(self) -> str:
-        """All that `unpad` goes by. Two models with the same terms can run the same unpadded batch."""
+    def unpad_key(self) -> str:
+        """All that `unpad` goes by. Two models with the same key can run the same unpadded batch."""
         capabilities = self.capabilities
         joining = (
             self.can_pack(),
@@ -275,7 +275,7 @@ def inspect_model(model: nn.Module, device: torch.device | None = None) -> Model
     return Model(model, root, inner, capabilities(root, inner, device), device)
 
 
-def checked(model: nn.Module, batch: Mapping[str, Any], caller: str) -> Model:
+def inspect_for_batch(model: nn.Module, batch: Mapping[str, Any], caller: str) -> Model:
     if not isinstance(batch, Mapping) or "input_ids" not in batch or "labels" not in batch:
         found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise ValueError(f"{caller} needs a batch with input_ids and labels, but got {found}.")

@@ -46,13 +46,13 @@ def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     inner = _inner(known, batch, keeps_places=True)
     restated = OFFSETS if "segment_offsets" in inner else ()
     widest = min(known.context, known.longest_unaffected_row)
-    return Unpadded(batch, Layout(inner, known.terms, known.arguments | {"labels"}, restated, widest))
+    return Unpadded(batch, Layout(inner, known.unpad_key, known.arguments | {"labels"}, restated, widest))
 
 
 def for_the_model(model: Model, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """The batch that the model is to run on: the one that `unpad` made of this, if that still holds."""
     layout = layout_of(batch)
-    is_for_it = layout is not None and model.inner is not None and layout.made_for == model.terms
+    is_for_it = layout is not None and model.inner is not None and layout.made_for == model.unpad_key
     if not (layout and is_for_it and model.inputs(batch).keys() <= layout.basis and fast_paths.use(FastPath.UNPAD)):
         return model.sampled(batch)
     if fast_paths.current().hides_labels and IS_A_SAMPLE not in layout.inner:  # it was unpadded before the check
@@ -104,7 +104,7 @@ def _per_token(value: object, ids: Tensor) -> bool:
 
 
 def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Rows:
-    """One read, if the batch is on a GPU. A check hides most labels, and still needs training's layout."""
+    """Bring the batch to the host in one read. A check hides most labels, and still needs training's layout."""
     names = [name for name in ("labels", "attention_mask", "position_ids") if batch.get(name) is not None]
     labels = batch["labels"]
     given = {**batch, "labels": labels if labels is all_labels else torch.where(labels == IGNORED, all_labels, labels)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from accel_ext.data.errors import DataError
-from accel_ext.data.held_out.parting import Parting
+from accel_ext.data.held_out.parting import HeldOutSplit
 from accel_ext.data.sources import Source
 from accel_ext.data.store.cache import Tokenized, default_cache_dir, tokenize_once
 from accel_ext.data.store.corpus import Corpus
@@ -47,7 +47,7 @@ class Splits:
         as_version_0_2: bool = False,
     ) -> None:
         self._encoder, self.streaming, self.as_version_0_2 = encoder, streaming, as_version_0_2
-        parting = None if as_version_0_2 else Parting(train, validation, encoder, held_out_percent, streaming)
+        parting = None if as_version_0_2 else HeldOutSplit(train, validation, encoder, held_out_percent, streaming)
         self._sources = [parting.train, parting.held_out] if parting else [*filter(None, (train, validation))]
         self._streamed_labels: set[int] = set()
         self.block_size, self.pad_id = encoder.block_size, encoder.eos

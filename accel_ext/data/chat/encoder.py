@@ -75,7 +75,9 @@ class ChatEncoder:
             )
         disguise = Disguise(self._special)
         rendered = chat.pair and self._is_rendered(*(message.content for message in chat.messages[-2:]))
-        if not self._parse:
+        # A prompt with the template's tokens at both ends was rendered by its author, who meant them as tokens.
+        is_framed = rendered and self._special.match(chat.messages[-2].content.lstrip())
+        if not (self._parse or is_framed):
             messages = [self._disguised(message, disguise) for message in chat.messages]
             chat = replace(chat, messages=messages, variables=disguise.hide(chat.variables))
         if disguise.originals:

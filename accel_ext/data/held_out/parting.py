@@ -55,7 +55,7 @@ class _Choice(NamedTuple):
     common_lines: set[int] | None = None
 
 
-class Parting:
+class HeldOutSplit:
     """The two sides of a run's data, as sources. Nothing is read for a side whose tokens are cached."""
 
     def __init__(
@@ -194,7 +194,7 @@ def _chosen(weights: Counter[int], wanted: float) -> set[int]:
 
 @dataclass
 class _Side(Source):
-    parting: Parting
+    parting: HeldOutSplit
     of: Source
     held_out: bool
 

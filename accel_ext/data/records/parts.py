@@ -120,12 +120,26 @@ def is_left_out(cells: Cells, is_text: bool, tally: Tally) -> bool:
         # Beside plain text, a label of 0 is a class, as in data for sentiment.
         if is_text and name == "label" and fold(str(value)) not in ("true", "false"):
             continue
-        if (weight := as_weight(value)) is not None and (weight <= 0 or weight == 1):
+        weight = as_weight(value)
+        if name == "label" and weight is not None:
+            _refuse_classes(cells, weight, tally)
+        if weight is not None and (weight <= 0 or weight == 1):
             cells.take(name)
             if weight <= 0:
                 tally.note("marked_bad", cells.place, repr(cells.column(name)))
                 return True
     return False
+
+
+def _refuse_classes(cells: Cells, label: float, tally: Tally) -> None:
+    """Raise once the labels include both 0 and a number above 1. They are then classes or ratings, and no marks."""
+    if label == 0 or label > 1:
+        tally.note("label_of_0" if label == 0 else "label_above_1", cells.place)
+    if tally.counts.keys() >= {"label_of_0", "label_above_1"}:
+        raise DataError(
+            f"{cells.place}: {cells.column('label')!r} holds classes or ratings, and a label of 0 would leave its row "
+            "out; pass --columns label= to train on every row"
+        )
 
 
 def note_oddities(messages: list[Message], notes: Notes) -> None:

@@ -21,7 +21,7 @@ from accel_ext.errors import brief
 from .corpus import Corpus, TokenFile
 from .tokenizing import Encoder, holds_chat
 
-_FORMAT = 4  # Raise this with any change to how documents become tokens.
+_FORMAT = 5  # Raise this with any change to how documents become tokens.
 _FILES = ("tokens.bin", "bounds.bin", "continues.bin")
 
 

@@ -137,13 +137,13 @@ class Encoder:
         return tokens.ids.astype(np.int32), tokens.trained
 
     def _stream(self, texts: Iterable[Text], tally: Tally) -> Iterator[np.ndarray]:
-        return self.batched(part for text in texts for part in self._framed(text, tally))
+        return self._batched(part for text in texts for part in self._framed(text, tally))
 
     def _framed(self, text: Text, tally: Tally) -> Iterator[Sequence[Any]]:
         """A document's pieces between one BOS and one EOS. Text that is already rendered brings its own."""
         tally.documents += text.opens
         parse, end, spelled = self.parse_special_tokens, "", list[str]()
-        for index, piece in enumerate(recut(text.pieces)):
+        for index, piece in enumerate(_recut(text.pieces)):
             opens = index == 0 and text.opens
             if opens and self.prefix and not (parse and piece.lstrip().startswith(self._tokenizer.bos_token)):
                 yield self.prefix
@@ -156,7 +156,7 @@ class Encoder:
         if text.closes and not (parse and end.endswith(self._tokenizer.convert_ids_to_tokens(self.eos))):
             yield [self.eos]
 
-    def batched(self, parts: Iterable[Sequence[Any]]) -> Iterator[np.ndarray]:
+    def _batched(self, parts: Iterable[Sequence[Any]]) -> Iterator[np.ndarray]:
         """Tokenise strings, and lists of ids between them, as one stream."""
         batch: list[Sequence[Any]] = []
         size = 0
@@ -202,7 +202,7 @@ def _of_one_kind(documents: Iterable[Document], chat: bool) -> Iterator[Document
         yield document
 
 
-def recut(pieces: Iterable[str]) -> Iterator[str]:
+def _recut(pieces: Iterable[str]) -> Iterator[str]:
     """The same text, in pieces of bounded size that end between words."""
     rest = ""
     for piece in pieces:

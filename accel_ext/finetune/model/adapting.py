@@ -38,16 +38,16 @@ def adapt(
     LoRA also trains the rows of the `untrained` tokens. `is_for_export` says that the run trains only the language
     model inside this one.
     """
-    released, vocabulary = was_begun_by_0_1(options) and not is_for_export, vocabulary or load_vocabulary(options)
+    begun_by_0_1, vocabulary = was_begun_by_0_1(options) and not is_for_export, vocabulary or load_vocabulary(options)
     resize(model, vocabulary)
-    unused = [] if released else towers(model)
+    unused = [] if begun_by_0_1 else towers(model)
     unreached = [model.get_submodule(name) for name in unused]
     if options.adapter:  # It may have layers in a tower, which are frozen with the tower.
         model = _carried_on(model, options, vocabulary, untrained, unused)
     for module in unreached:
         module.requires_grad_(False)
     if options.lora_rank and not options.adapter:
-        model = _with_lora(model, options, vocabulary, untrained, unused, released)
+        model = _with_lora(model, options, vocabulary, untrained, unused, begun_by_0_1)
     parameters = dict(model.named_parameters(remove_duplicate=False))  # A tied weight answers to both its names.
     for pattern in options.freeze:
         matched = [name for name in parameters if _matches(name, pattern)]
@@ -100,7 +100,7 @@ def frozen_experts(model: nn.Module) -> list[str]:
     ]
 
 
-def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], released: bool) -> "LoraConfig":
+def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], begun_by_0_1: bool) -> "LoraConfig":
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -122,7 +122,7 @@ def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], re
         experts[""] = [weight for weight in expert_weights(model) if not any(_matches(weight, n) for n in left_out)]
     # Some routers, such as Llama 4's, are linear layers that return several tensors, which an adapter cannot wrap.
     excluded = unused + [name for name in linear if "Router" in type(model.get_submodule(name)).__name__]
-    wants_all = not named or ("all-linear" in options.lora_target_modules and not (released and targets))
+    wants_all = not named or ("all-linear" in options.lora_target_modules and not (begun_by_0_1 and targets))
     if wants_all and targets:  # peft knows "all-linear" only when it stands alone.
         targets += [name for name in linear if model.get_submodule(name) is not model.get_output_embeddings()]
     # peft passes over a mistyped name as long as another one matches.
@@ -152,11 +152,11 @@ def _with_lora(
     vocabulary: Vocabulary,
     untrained: Sequence[int],
     unused: list[str],
-    released: bool,
+    begun_by_0_1: bool,
 ) -> Any:
     from . import new_rows
 
-    config = _lora_config(model, options, unused, released)
+    config = _lora_config(model, options, unused, begun_by_0_1)
     _refuse_quantised(model, config.modules_to_save, "leave it out of --lora_modules_to_save")
     config = new_rows.add_to_lora(config, model, vocabulary.trained, untrained, is_new=True)
     if config.target_parameters:  # peft refuses a config with dropout, which it cannot apply to fused experts.

@@ -73,7 +73,7 @@ def _unused_tokens(options: Options, data: Splits, tokenizer: PreTrainedTokenize
         )
 
 
-def _on_the_adapter(options: Options, config: PreTrainedConfig, model: PreTrainedModel, is_base: bool) -> Iterator[str]:
+def _on_the_adapter(config: PreTrainedConfig, model: PreTrainedModel, is_base: bool) -> Iterator[str]:
     """What a user must know to load the exported adapter."""
     if is_base:
         yield (
@@ -112,7 +112,7 @@ def notes_on_the_run(
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)
     yield from _unused_tokens(options, data, tokenizer)
     if options.uses_lora and not options.merge_lora:
-        yield from _on_the_adapter(options, config, model, is_base)
+        yield from _on_the_adapter(config, model, is_base)
     if options.lora_rank and not options.adapter and (experts := frozen_experts(model)):
         yield (
             f"{len(experts)} weights of fused experts get no adapter, the first being {experts[0]}; to adapt them too, "

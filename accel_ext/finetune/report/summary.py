@@ -107,6 +107,8 @@ def describe_end(state: RunState, chosen: int, updates: int, data: Splits, step:
         notes.append(f"stopped early, after update {state.step} of {updates}")
     if chosen != state.step:
         notes.append(f"the best model is that of update {chosen}")
+    elif chosen and (best := state.best_step) not in (0, chosen):
+        notes.append(f"the held-out loss was lowest after update {best}; --keep_best would export that model")
     if state.evaluations[chosen] > state.evaluations[0]:
         notes.append("training made the held-out loss worse; try a lower --learning_rate, or fewer updates")
     lines = [labelled("step", step.explain()), *(labelled("note", note) for note in notes)]

@@ -3,30 +3,28 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast, gather_object
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from accel_ext import Accelerator, DivergenceError, WeightedLoss
-from accel_ext.causal_lm import causal_lm_loss
+from accel_ext import Accelerator, DivergenceError
 from accel_ext.data import Loader
 from accel_ext.data.store.tokenizing import token_ids
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.model.models import context_of
 from accel_ext.finetune.model.stopping import trained_stops
 from accel_ext.finetune.model.trained_weights import trained_weights
-from accel_ext.types import Batch, LossFunction
+from accel_ext.types import LossFunction
 
 from .state import RunState
 
 _PROMPT_TOKENS = 24
-T = TypeVar("T")
 
 
 @dataclass
@@ -39,12 +37,9 @@ class Evaluator:
     loader: Loader
     options: Options
     state: RunState
-    step: Any = None  # given the training step, evaluation is compiled, unpadded, and runs in its graphs' memory
-    loss_fn: LossFunction | None = field(default_factory=lambda: causal_lm_loss)  # for `step.evaluate`
+    step: Any  # a `Step`, or an `ExportedModel`, which evaluates as one does
+    loss_fn: LossFunction | None  # for `step.evaluate`
     metrics: tuple[str, ...] = ()  # those of the loss's metrics to report, each a mean over its weight
-
-    def _aside(self, function: Callable[[], T]) -> T:
-        return function() if self.step is None else self.step.run_aside(function)
 
     def evaluate(self) -> None:
         """Note the held-out loss at this step, and keep the weights if they are the best and the best is wanted."""
@@ -84,20 +79,17 @@ class Evaluator:
         finally:
             self.model.train()
 
-    def _loss_of(self, batch: Batch) -> WeightedLoss:
-        return causal_lm_loss(self.model, batch) if self.step is None else self.step.evaluate(batch, self.loss_fn)
-
     def _means(self) -> list[float]:
         """The loss and then the metrics, over all that the loss counts in the held-out data, such as label tokens."""
 
         def numbers() -> list[list[float]]:
-            results = list(map(self._loss_of, self.loader.held_out()))
+            results = [self.step.evaluate(batch, self.loss_fn) for batch in self.loader.held_out()]
             rows = ((1 if r.weight is None else r.weight, r.loss, *map(r.metrics.get, self.metrics)) for r in results)
             # Read only now, so that the device is never left waiting.
             return [[float(torch.as_tensor(value)) for value in row] for row in rows]
 
         with self.evaluating():
-            rows = self._aside(numbers)
+            rows = self.step.run_aside(numbers)
         weights, *columns = zip(*gather_object(rows) if self.loader.processes > 1 else rows, strict=True)
         return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
 

@@ -26,7 +26,7 @@ class DataKind(NamedTuple):
 EXAMPLES = DataKind(Encoder, Splits, Loader)
 
 
-def open_sources(options: Options, kind: DataKind = EXAMPLES) -> tuple[Source, Source | None]:
+def open_sources(options: Options, kind: DataKind) -> tuple[Source, Source | None]:
     """Return the training source, and the validation source if there is one."""
     columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
 
@@ -61,7 +61,7 @@ def load_data(
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     started: float,
-    kind: DataKind = EXAMPLES,
+    kind: DataKind,
 ) -> Splits:
     """Tokenise the sources. `started` is a time before any process began on this."""
     encoder = kind.encoder(
@@ -102,13 +102,11 @@ def count_updates(options: Options, loader: Loader) -> int:
     return options.max_train_steps or options.num_train_epochs * loader.updates_per_epoch
 
 
-def make_loaders(
-    options: Options, data: Splits, accelerator: Accelerator, on_host: bool = False, kind: DataKind = EXAMPLES
-) -> tuple[Loader, Loader]:
+def make_loaders(options: Options, data: Splits, accelerator: Accelerator, kind: DataKind) -> tuple[Loader, Loader]:
     """Return this process's loaders for training and for evaluation."""
     apart = documents_apart(options, data)
-    # With `on_host`, batches that the step unpads stay on the host until it has done so.
-    device = None if on_host and (data.chat or apart) else accelerator.device
+    # Batches that the step unpads stay on the host until it has done so.
+    device = None if data.chat or apart else accelerator.device
     place = (options.seed, accelerator.process_index, accelerator.num_processes, device, apart)
     return (
         kind.loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),

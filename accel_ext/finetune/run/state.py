@@ -19,7 +19,7 @@ from accel_ext.finetune.files.json_files import flattened
 
 from .inputs import count_updates, documents_apart
 
-_PRECISION = "the mixed precision"
+_PRECISION, _LABELS = "the mixed precision", "the version of the labels"
 _NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION)  # Checkpoints of version 0.1.0 lack these.
 _MOMENTS = "--moments"  # It may change, but the run is then no longer the same, so the user is told.
 BASE, UNTRAINED = "the checksum of the base's weights", "the untrained tokens"
@@ -33,7 +33,7 @@ class Settings(dict[str, str]):
     def __init__(self, options: Options, data: Splits) -> None:
         fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
-        values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest}
+        values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest, _LABELS: 3}
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
         values |= {"--packing": True} if documents_apart(options, data) else {}
@@ -54,13 +54,13 @@ class Settings(dict[str, str]):
         later += [] if any(map(_OF_A_FILE.fullmatch, saved)) else filter(_OF_A_FILE.fullmatch, self)
         # A base that is known by its weights and its config may be anywhere.
         moved = {"--model_name_or_path": self["--model_name_or_path"]} if BASE in saved else {}
-        return self._defaults | {name: self[name] for name in later} | saved | moved
+        return self._defaults | {name: self[name] for name in later} | saved | moved | {_LABELS: self[_LABELS]}
 
     def has_new_labels(self, saved: dict[str, str]) -> bool:
         """Whether an earlier version may have labelled this same data differently. Its digest cannot tell."""
         options, data = self._options, self._data
         rules_have_changed = data.chat or options.parse_special_tokens or bool(options.add_tokens)
-        return data.as_version_0_2 and rules_have_changed and saved.get(DATA) != self[DATA]
+        return saved.get(_LABELS) != self[_LABELS] and rules_have_changed and saved.get(DATA) != self[DATA]
 
     def updates(self) -> int:
         options = self._options
@@ -74,7 +74,7 @@ class Settings(dict[str, str]):
 class RunState:
     """How far a run has come, and what it has measured on the way."""
 
-    settings: dict[str, str]
+    settings: Settings
     step: int = 0
     position: Position = field(default_factory=Position)
     evaluations: dict[int, float] = field(default_factory=dict)  # Held-out loss by step; 0 is before training.
@@ -104,10 +104,8 @@ class RunState:
 
     def check(self, saved: dict[str, str]) -> bool:
         """Refuse the settings of another run's checkpoint. Returns whether its version gave the data other labels."""
-        settings, relabelled = self.settings, False
-        if isinstance(settings, Settings):
-            relabelled = settings.has_new_labels(saved)
-            saved = settings.assumed(saved) | ({DATA: settings[DATA]} if relabelled else {})
+        settings, relabelled = self.settings, self.settings.has_new_labels(saved)
+        saved = settings.assumed(saved) | ({DATA: settings[DATA]} if relabelled else {})
         changes = [
             f"{name} was {saved.get(name, 'absent')}, is {settings.get(name, 'absent')}"
             for name in dict.fromkeys([*settings, *filter(_OF_A_FILE.fullmatch, saved)])
@@ -132,12 +130,9 @@ class RunState:
                 "of this epoch may be repeated or passed over. The loss before training is on the old labels, and the "
                 "best model is chosen from here on. To train on today's labels alone, start a new run"
             )
-        if (
-            isinstance(settings, Settings)
-            and (was := settings.assumed(state["settings"])[_MOMENTS]) != settings[_MOMENTS]
-        ):
+        if (was := settings.assumed(state["settings"])[_MOMENTS]) != settings[_MOMENTS]:
             _tell(f"--moments was {was}, is {settings[_MOMENTS]}, so from here on the run is rounded differently")
-        if isinstance(settings, Settings) and self.step > (updates := settings.updates()):
+        if self.step > (updates := settings.updates()):
             _tell(
                 f"the checkpoint is already past the end of this run, after update {self.step} of {updates}, so "
                 "nothing more is trained; raise --max_train_steps or --num_train_epochs, or resume from an earlier one"

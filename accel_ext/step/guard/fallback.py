@@ -15,7 +15,7 @@ from accel_ext.types import Batch
 
 from .guard import Guard
 from .history import Call, History
-from .trial import Parts, Source
+from .trial import Parts, TrialBatch
 
 Output = tuple[Tensor, dict[str, Tensor]]
 
@@ -35,7 +35,7 @@ class Fallback:
         guard: Guard,
         graphs: Runner,
         run: Run,
-        source: Callable[[], Source],
+        source: Callable[[], TrialBatch],
         open: Callable[[], None],
     ) -> None:
         self._parts, self._window, self._guard, self._graphs = parts, parts.window, guard, graphs

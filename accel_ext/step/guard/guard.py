@@ -15,7 +15,7 @@ from accel_ext.errors import in_one_line
 from accel_ext.fast_paths import CannotCheck, FastPath, Selection
 from accel_ext.types import Batch
 
-from .trial import Parts, Source, Trial
+from .trial import Parts, Trial, TrialBatch
 
 
 def _named(paths: Collection[FastPath]) -> str:
@@ -23,8 +23,9 @@ def _named(paths: Collection[FastPath]) -> str:
 
 
 class Guard:
-    """`expected` are the paths that the step is known to take. An error in one that is `required` is raised.
+    """Runs the checks, and drops the fast paths that fail.
 
+    `expected` are the paths that the step is known to take. An error in one that is `required` is raised.
     A check sends nothing to the other processes, so one may run it alone. What it drops travels with the next update.
     """
 
@@ -64,7 +65,7 @@ class Guard:
         """
         return self._checks and not self._in_use <= self._met
 
-    def check(self, source: Source) -> bool:
+    def check(self, source: TrialBatch) -> bool:
         """Compare with the plain model. Returns whether an optimisation was dropped."""
         if not self._checks:
             return False
@@ -141,7 +142,7 @@ class Guard:
         self.drop(guilty, f"it raised {in_one_line(error)}")
         return True
 
-    def drop_cause_in_training(self, error: Exception, source: Source, in_a_replay: bool) -> bool:
+    def drop_cause_in_training(self, error: Exception, source: TrialBatch, in_a_replay: bool) -> bool:
         """Drop the optimisation that raised in training, and return whether there is one.
 
         The error is the user's if the plain model raises too. It stands as well if it does not come again.

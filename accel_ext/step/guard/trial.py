@@ -35,7 +35,7 @@ _SMALL_BUFFER = 1 << 16  # elements
 _DROPOUT = re.compile("drop|jitter")
 
 
-class Source(NamedTuple):
+class TrialBatch(NamedTuple):
     """A batch, and the function that makes it ready for the loss and moves it to the device."""
 
     batch: Batch
@@ -91,7 +91,7 @@ class Trial:
     It runs a sample of the batch's labels without dropout, unless `as_it_is`.
     """
 
-    def __init__(self, parts: Parts, source: Source, as_it_is: bool = False) -> None:
+    def __init__(self, parts: Parts, source: TrialBatch, as_it_is: bool = False) -> None:
         self._parts, self._window, self._micro_batch = parts, parts.window, parts.micro_batch
         self._gradients = [g for store in parts.window.stores if isinstance(g := store.gradients, FlatGradients)]
         weights = [weight for gradients in self._gradients for weight in gradients.parameters]

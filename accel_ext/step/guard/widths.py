@@ -15,7 +15,7 @@ from accel_ext.check.comparison import Measurement
 from accel_ext.fast_paths import CannotCheck, FastPath, Selection, selected
 from accel_ext.types import Batch
 
-from .trial import Parts, Source, Trial
+from .trial import Parts, Trial, TrialBatch
 from .width_trace import only_sums_along_the_width
 
 _MUCH_WIDER = 1.25
@@ -50,7 +50,7 @@ class Widths:
         return batch.widened(max(bucket_size(batch.width), layout.length * are_small))
 
     def _measured(self, batch: Batch, dropped: frozenset[FastPath]) -> Measurement:
-        with Trial(self._parts, Source(batch, lambda same: same), as_it_is=True) as trial:
+        with Trial(self._parts, TrialBatch(batch, lambda same: same), as_it_is=True) as trial:
             return trial.fast(dropped, trial.scales[-1])
 
     def _agree(self, batch: Batch, wider: Batch, dropped: frozenset[FastPath]) -> bool | None:

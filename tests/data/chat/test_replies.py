@@ -233,8 +233,7 @@ def test_rendered_text_has_one_bos_and_one_eos(with_bos, encode, tally):
 def test_a_rendered_prompt_is_not_rendered_again(bos, completion, with_bos, encode, tally):
     row = {"prompt": f"{bos}<|start|>user\nWhy?<|end|>\n<|start|>assistant\n", "completion": completion}
     assert encode(row, parse_special_tokens=True) == encode(WHY)[:-1]  # All but the line break after the last turn.
-    assert with_bos.decode(ids(encode(row))).count("assistant") == 1
-    assert tally.counts == {"rendered": 2, "spelled_out": 1}
+    assert encode(row) == encode(WHY)[:-1] and tally.counts == {"rendered": 2}
 
 
 def test_the_token_to_stop_on_can_be_named(encode, tally):

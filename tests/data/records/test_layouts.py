@@ -370,3 +370,9 @@ def test_a_templates_own_reasoning_tags_are_not_told_as_spelled_out(read, tally)
     tokenizer = tokenizer_for("deepseek_r1_distill")
     stored = read(CHAT_CASES / "think-inline.jsonl", tokenizer=tokenizer)
     assert tokenizer.convert_tokens_to_ids("</think>") in stored and not tally.counts
+
+
+def test_labels_that_are_classes_are_not_taken_for_marks(encode):
+    rows = [{"prompt": f"Text {n}", "completion": "a", "label": label} for n, label in enumerate([1, 0, 2])]
+    with pytest.raises(DataError, match=r"line 3: 'label' holds classes.*--columns label="):
+        encode(*rows)

@@ -102,7 +102,7 @@ def released_recipe(recipe, monkeypatch):
     """Run the recipe, and save only the settings that version 0.1.0 saved."""
 
     def state_dict(self, usual=RunState.state_dict):
-        later = ("--max_grad_norm", "the mixed precision")
+        later = ("--max_grad_norm", "the mixed precision", "the version of the labels")
         assert set(later) <= self.settings.keys()
         return usual(self) | {"settings": {name: value for name, value in self.settings.items() if name not in later}}
 
@@ -135,6 +135,7 @@ def test_a_released_checkpoint_whose_labels_were_wrong_says_so(streaming, releas
     assert "the labels have changed" in resumed.out and resumed.column("step") == [1, 2, 3, 4]
     assert resumed.results["exported_step"] > 2
     options["resume_from_checkpoint"] = "step_3"  # which is of the new labels
+    assert "the tokenised data" in recipe(fails=True, train_file=tmp_path / "old.jsonl", **options).error
     assert "labels have changed" not in recipe(train_file=weighted, **options).out
 
 
