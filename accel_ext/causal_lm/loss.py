@@ -15,7 +15,7 @@ from accel_ext.types import WeightedLoss
 
 from .head import chunked
 from .head.chunked import Head
-from .model.calling import Model, all_targets, inspect_model, targets_of
+from .model.calling import Model, all_targets, inspect_for_batch, inspect_model, targets_of
 from .unpadding.batches import for_the_model, unpad_for_the_loss
 
 
