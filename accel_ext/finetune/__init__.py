@@ -3,6 +3,7 @@
 from .config.launch import make_accelerator
 from .config.options import Options
 from .config.parsing import parse_as, parse_options
+from .errors import RecipeError
 from .failures import exit_status
 from .job import Job
 from .merge_only import export_adapter
@@ -11,6 +12,7 @@ from .training import Training
 __all__ = [
     "Job",
     "Options",
+    "RecipeError",
     "Training",
     "exit_status",
     "export_adapter",

@@ -249,5 +249,5 @@ def test_trl_is_optional(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr("accel_ext.trainers", trainers)  # so that it is put back
     fresh = importlib.import_module("accel_ext.trainers")
-    with pytest.raises(ImportError, match=r"accel_ext\[trl\]"):
+    with pytest.raises(ImportError, match="pip install trl"):
         _ = fresh.SFTTrainer

@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from accel_ext.finetune import Options, make_scheduler
+from accel_ext.finetune import Options
+from accel_ext.finetune.run.optimizing import make_scheduler
 from tests.data.support import CLEAN_ROWS, CLEAN_TEXT, ODD_FILES, chats, make_tokenizer, write_jsonl
 from tests.finetune.support import TEXT, assert_same_run, blocks_of, mean_loss, save_model
 
