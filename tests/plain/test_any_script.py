@@ -9,15 +9,15 @@ import random
 import pytest
 
 from tests.causal_lm.unpadding.test_unpad import KINDS
-from tests.plain.scenarios import ACTIONS, KEEP_THE_PADDING, LOSSES, OPTIONS, Scenario, assert_plain_result
+from tests.plain.scenarios import ACTIONS, LOSSES, OPTIONS, Scenario, assert_plain_result
 
 
 def drawn(seed, device):
     draw = random.Random(seed)
     family = draw.choice(sorted(OPTIONS))
     loss, kind = draw.choice(["causal_lm_loss"] * 6 + sorted(LOSSES)), draw.choice(sorted({*KINDS} - {"flattened"}))
-    # A router reads from the device. So does the test for packed rows, unless `unpad` has made it.
-    reads = family == "mixtral" or (family == "lfm2" and kind.endswith("positions") and loss in KEEP_THE_PADDING)
+    # A router reads from the device. So does the test for packed rows, once a loss or a hook needs the padding.
+    reads = family == "mixtral" or (family == "lfm2" and kind.endswith("positions"))
     compiles, captures = seed % 25 == 15, not reads and draw.random() < 0.5
     return Scenario(
         family=family,

@@ -51,6 +51,11 @@ def test_a_write_through_data_in_mid_window():
     assert_plain_result(Scenario(precision="fp16", actions={1: "write through data"}, calls=3, accumulation=3))
 
 
+def test_padding_on_the_left_sees_the_row_when_attention_goes_both_ways():
+    actions = {0: "is_causal", 1: "centring hook"}  # the hook carries the padding's states into the loss
+    assert_plain_result(Scenario("mistral", kind="both sides, with positions", actions=actions, calls=2))
+
+
 @pytest.mark.filterwarnings("error:causal_lm_loss falls back")
 @pytest.mark.parametrize(("family", "name"), [("gemma2", "final_logit_softcapping"), ("cohere", "logit_scale")])
 def test_with_no_step_each_setting_is_probed_once(family, name, monkeypatch):

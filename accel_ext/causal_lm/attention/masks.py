@@ -159,8 +159,8 @@ def can_serve(model: PreTrainedModel) -> bool:
 def documents_of(position_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     if attention_mask is None:
         starts = position_ids.diff(dim=-1, prepend=position_ids[:, :1] - 1) != 1
-    else:  # padding has arbitrary positions
-        starts = (position_ids == 0) & attention_mask.bool()
+    else:  # padding has arbitrary positions, and that on the left is part of the first document
+        starts = (position_ids == 0) & attention_mask.bool() & (attention_mask.bool().cumsum(dim=-1) > 1)
     return starts.cumsum(dim=-1)
 
 

@@ -38,7 +38,8 @@ class RowsLayer(TrainableTokensLayer):
         base = self.base_layer
         rows = getattr(self, ROWS)[self.active_adapters[0]].to(base.weight.dtype)
         if isinstance(base, nn.Linear):
-            weight, bias = base.weight, base.bias
+            weight: Tensor = base.weight
+            bias: Tensor | None = base.bias
             if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):  # an evaluation in fp32
                 weight, rows, bias = weight.to(x.dtype), rows.to(x.dtype), bias if bias is None else bias.to(x.dtype)
             own = F.linear(x, rows, None if bias is None else bias[self.ids])
