@@ -13,6 +13,7 @@ class FastPath(StrEnum):
     DIRECT_GRADIENTS = "direct gradients"
     COMPILE = "compilation"
     CAPTURE = "graph capture"
+    SHARED_PREFIXES = "shared prefixes"
     UNPAD = "unpadding"
     MASKS = "static attention masks"
     CHUNKED_HEAD = "the chunked head"

@@ -32,34 +32,61 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     ```
     """
     known = inspect_for_batch(model, batch, "token_logprobs")
-    inner, width = for_the_model(known, batch), batch["labels"].shape[1]
-    values = _of_labels(known, inner)
+    inner = for_the_model(known, batch)
+    return _in_rows(_of_labels(known, inner), inner, batch)
+
+
+@torch.compiler.disable
+def token_statistics(model: Model, batch: Mapping[str, Any], describes: bool) -> dict[str, Tensor]:
+    """Return `token_logprobs` as `log_probs`, and with `describes` the `chunked.STATISTICS` in the same shape.
+
+    The model's head must be a plain linear layer that can be chunked.
+    """
+    inner = for_the_model(model, batch)
+    columns = zip(("log_probs", *chunked.STATISTICS), _in_chunks(model, inner, describes), strict=False)
+    return {name: _in_rows(values, inner, batch) for name, values in columns}
+
+
+def _in_rows(values: Tensor, inner: Mapping[str, Any], batch: Mapping[str, Any]) -> Tensor:
+    """Move values from the tokens that the model ran on to their places in the user's batch."""
     if (origins := inner.get("origins")) is not None:  # filler lands in the first column, and is 0
         values = torch.zeros_like(batch["labels"], dtype=values.dtype).index_put(origins.unbind(), values.flatten())
     if ragged_length(batch) is not None:
-        torch_dynamo.mark_length_dynamic(values, width)
+        torch_dynamo.mark_length_dynamic(values, batch["labels"].shape[1])
     return values
 
 
 def _of_labels(model: Model, batch: Mapping[str, Any]) -> Tensor:
     """`token_logprobs`, of the batch that the model runs on."""
-    shape = batch["labels"].shape
-    if not model.takes_over_the_head():
-        if (index := model.needed_tokens(batch)) is not None:
-            return _of_every_logit(model, batch, index)
-        values = -F.cross_entropy(model.whole_logits(batch)[0].float(), all_targets(batch), reduction="none")
-    else:
-        targets, found = targets_of(batch), []
+    if model.takes_over_the_head():
+        return _in_chunks(model, batch, describes=False)[0]
+    if (index := model.needed_tokens(batch)) is not None:
+        return _of_every_logit(model, batch, index)
+    logits = model.whole_logits(batch)[0].float()
+    return _at_the_labels(-F.cross_entropy(logits, all_targets(batch), reduction="none"), batch)
 
-        def keep(hidden: Tensor, head: Head) -> Tensor:
-            found.append(chunked.logprobs(hidden, head, targets.to(hidden.device)))
-            return found[0][:0].sum()
 
-        # DDP and FSDP2 learn that backward has begun from the gradient of the model's own output.
-        values = (0 * model.with_head_replaced(batch, keep) + found[0]).to(targets.device)
-        if (places := batch.get("label_places")) is not None:
-            values = values.new_zeros(shape.numel()).index_add(0, places, values)
-    return values.view(shape) if batch.get("shift_labels") is not None else F.pad(values.view(shape)[:, :-1], (1, 0))
+def _at_the_labels(values: Tensor, batch: Mapping[str, Any]) -> Tensor:
+    """Move each value from the position that predicts a label to that label's own."""
+    values = values.view(batch["labels"].shape)
+    return values if batch.get("shift_labels") is not None else F.pad(values[:, :-1], (1, 0))
+
+
+def _in_chunks(model: Model, batch: Mapping[str, Any], describes: bool) -> list[Tensor]:
+    targets, found = targets_of(batch), []
+
+    def keep(hidden: Tensor, head: Head) -> Tensor:
+        found.extend(chunked.logprobs(hidden, head, targets.to(hidden.device), describes))
+        return found[0][:0].sum()
+
+    # DDP and FSDP2 learn that backward has begun from the gradient of the model's own output.
+    found[0] = 0 * model.with_head_replaced(batch, keep) + found[0]
+    found = [values.to(targets.device) for values in found]
+    if (slots := batch.get("label_slots")) is not None:
+        return [F.pad(values, (0, 1)).index_select(0, slots)[None] for values in found]
+    if (places := batch.get("label_places")) is not None:
+        found = [values.new_zeros(batch["labels"].numel()).index_add(0, places, values) for values in found]
+    return [_at_the_labels(values, batch) for values in found]
 
 
 def _of_every_logit(model: Model, batch: Mapping[str, Any], index: tuple[Tensor, Tensor]) -> Tensor:

@@ -62,7 +62,7 @@ def next_token_loss(
     """
     batch, is_chunked = known.shortened(for_the_model(known, batch)), known.takes_over_the_head()
     targets = targets_of(batch) if is_chunked else all_targets(batch)
-    weight = (targets != IGNORED).sum()
+    weight = batch.get("label_counts", targets != IGNORED).sum()
     count, metrics = weight.clamp(min=1).float(), {}
     whole = count if divisor is None else torch.where(divisor > 0, divisor, 1.0)
     if not is_chunked:

@@ -25,6 +25,8 @@ class StepContext(NamedTuple):
     product_adder: Callable[[Tensor, bool], AddProduct | None] = lambda weight, in_forward: None
     # What is entered here is left after backward.
     until_backward_ends: ExitStack | None = None
+    # Tells the compiler that the model is about to run on this many tokens, and will on other numbers.
+    note_length: Callable[[int], None] = lambda tokens: None
 
 
 class Promises(NamedTuple):

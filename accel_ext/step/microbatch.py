@@ -177,7 +177,7 @@ class MicroBatch:
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
         swaps += self._compiled_forwards(compiler) if compiler else []
         stack = contextlib.ExitStack()
-        context = StepContext(compiler, self._expected_gradient, self._product_adder, stack)
+        context = StepContext(compiler, self._expected_gradient, self._product_adder, stack, self._note_length)
         with (
             running(context if real else None),
             swapped(swaps),
@@ -191,6 +191,10 @@ class MicroBatch:
             forwards = compiler.forward_swaps(self._roots, self._captured, self.direct.handle_of if key[0] else None)
             self._forwards[key] = forwards + (self.direct.embedding_swaps() if key[0] else [])
         return self._forwards[key]
+
+    def _note_length(self, tokens: int) -> None:
+        if self._any_compiler is not None:
+            self._any_compiler.ragged_length = tokens
 
     def _expected_gradient(self, weight: Tensor) -> Tensor:
         window = self._window
@@ -224,7 +228,7 @@ class MicroBatch:
         compiler, loss_fn = self._compiler, self._compiled_for(loss_fn or self._loss_fn, batch)
         handle_of = self.direct.handle_of if self.is_direct and never_differentiates else None
         with (
-            running(StepContext(compiler)),
+            running(StepContext(compiler, note_length=self._note_length)),
             swapped(_module_swaps(state.modules)),
             swapped([(compiler, "is_evaluating", True)] if compiler else []),
             swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),

@@ -1,5 +1,6 @@
-"""transformers' `Trainer` and TRL's `SFTTrainer`, on accel_ext's precision policy and step."""
+"""transformers' `Trainer` and TRL's trainers, on accel_ext's precision policy and step."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 import transformers
@@ -7,9 +8,11 @@ import transformers
 from .mixin import StepMixin
 
 if TYPE_CHECKING:
+    from .dpo import DPOTrainer
     from .sft import SFTTrainer
 
-__all__ = ["SFTTrainer", "StepMixin", "Trainer"]
+__all__ = ["DPOTrainer", "SFTTrainer", "StepMixin", "Trainer"]
+_OF_TRL = {"DPOTrainer": ".dpo", "SFTTrainer": ".sft"}
 
 
 class Trainer(StepMixin, transformers.Trainer):
@@ -26,9 +29,11 @@ class Trainer(StepMixin, transformers.Trainer):
 
 
 def __getattr__(name: str) -> object:
-    """Import `SFTTrainer` on first use. TRL is optional, and takes seconds to import."""
-    if name != "SFTTrainer":
+    """Import TRL's trainers on first use. TRL is optional, and takes seconds to import."""
+    if name not in _OF_TRL:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .sft import SFTTrainer
-
-    return SFTTrainer
+    try:
+        import trl  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise ImportError(f"accel_ext.trainers.{name} needs TRL: pip install trl") from error
+    return getattr(importlib.import_module(_OF_TRL[name], __name__), name)

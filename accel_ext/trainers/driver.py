@@ -72,7 +72,8 @@ class Driver:
 
     def _use_compute_loss(self, reason: str) -> None:
         self._use(ComputeLoss(self._trainer))
-        if is_causal_lm(self._trainer.model):  # any other model loses nothing by it
+        unpads = getattr(self._trainer, "_accel_ext_unpads", False)
+        if is_causal_lm(self._trainer.model) and not unpads:  # any other model loses nothing by it
             self.tell(f"The step runs compute_loss as it is, and does not unpad the batches, because {reason}.")
 
     def _use(self, loss: NextTokenLoss | ComputeLoss) -> None:

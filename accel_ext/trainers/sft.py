@@ -1,11 +1,8 @@
-"""TRL's `SFTTrainer`. This is the only module that imports TRL."""
+"""TRL's `SFTTrainer`."""
+
+import trl
 
 from .mixin import StepMixin
-
-try:
-    import trl
-except ModuleNotFoundError as error:
-    raise ImportError("accel_ext.trainers.SFTTrainer needs TRL: pip install trl") from error
 
 
 class SFTTrainer(StepMixin, trl.SFTTrainer):

@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 from accel_ext import Accelerator, trainers
+from accel_ext.fast_paths import FastPath
 from tests.data.support import CHATML, CLEAN_ROWS, chats, make_tokenizer
 from tests.quantised import quantised_lm
 from tests.support import assert_same, tiny_lm
@@ -105,8 +106,12 @@ def test_other_losses_of_trl_run_as_they_are(tmp_path, reason):
     assert reason in told and ours.step is not None
 
 
-class DPOTrainer(trainers.StepMixin, trl.DPOTrainer):
+class WithTheMixin(trainers.StepMixin, trl.DPOTrainer):
     pass
+
+
+def reference():
+    return {"ref_model": model()}
 
 
 def dpo(args=(), **keywords):
@@ -115,10 +120,26 @@ def dpo(args=(), **keywords):
     return {"config": trl.DPOConfig, "args": args, **keywords}
 
 
-@pytest.mark.parametrize("fresh", [lambda: {"ref_model": model()}, adapter], ids=["a reference", "LoRA"])
-def test_the_mixin_on_dpo(tmp_path, fresh):
-    ours, _, (told,) = compare(tmp_path, (DPOTrainer, trl.DPOTrainer), None, fresh=fresh, **dpo())
+def test_the_mixin_on_dpo(tmp_path):
+    ours, _, (told,) = compare(tmp_path, (WithTheMixin, trl.DPOTrainer), None, fresh=reference, **dpo())
     assert ours.step is not None and "compute_loss" in told
+
+
+@pytest.mark.parametrize(
+    ("fresh", "mode", "args"),
+    [
+        (reference, None, {"eval_strategy": "epoch", "loss_type": "robust", "label_smoothing": 0.1}),
+        (adapter, None, {"loss_type": ["ipo", "sft"], "use_weighting": True, "learning_rate": 0.01}),
+        (dict, "compile", {"precompute_ref_log_probs": True, "gradient_checkpointing": False}),
+    ],
+    ids=["a reference", "LoRA", "precomputed"],
+)
+def test_dpo_is_the_same_run_with_each_prompt_run_once(tmp_path, fresh, mode, args):
+    long = PAIRS.map(lambda pair: {"prompt": "Here is a prompt that both sides share. " + pair["prompt"]})
+    keywords = dpo(args, train_dataset=long, eval_dataset=long)
+    ours, _, told = compare(tmp_path, (trainers.DPOTrainer, trl.DPOTrainer), mode, fresh=fresh, **keywords)
+    assert not told and ours.step.last_check.status == "passed", ours.step.last_check
+    assert FastPath.SHARED_PREFIXES in ours.step._guard.selection.used and "Recompile" not in ours.step.explain()
 
 
 def test_adopt_takes_a_dpo_trainer_and_its_reference(tmp_path):

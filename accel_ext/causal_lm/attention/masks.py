@@ -183,6 +183,9 @@ def static_masks(
             layout["segment_offsets"], layout["longest_segment"], layout.get("fully_masked_tokens"), None
         )
         torch_dynamo.mark_rows_dynamic(segments.offsets, segments.longest)
+        if "to_all" in layout:
+            segments = segments._replace(to_all=layout["to_all"], to_distinct=layout["to_distinct"])
+            torch_dynamo.mark_rows_dynamic(layout["to_all"])
         mask = layout.get("counted_tokens")  # only a router's loss looks at it
     elif positions is not None:
         documents = documents_of(positions.expand_as(input_ids), mask)

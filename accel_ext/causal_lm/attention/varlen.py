@@ -26,6 +26,9 @@ class Segments(NamedTuple):
     longest: Tensor  # no segment is longer than this tensor. As a number it would be baked into compiled code.
     fully_masked: Tensor | None  # [1, tokens]: padding that attends to nothing
     window: int | None
+    # With shared prefixes the model runs on distinct tokens, and the offsets are among all tokens.
+    to_all: Tensor | None = None  # for each token, the index of its distinct one
+    to_distinct: Tensor | None = None  # for each distinct token, the index of one that it stands for
 
     def documents(self, tokens: int) -> Tensor:
         """`[1, tokens]`: the number of each token's segment."""
@@ -33,6 +36,9 @@ class Segments(NamedTuple):
         return torch.searchsorted(self.offsets, places, right=True).unsqueeze(0)
 
     def dense_mask(self, tokens: int) -> Tensor:
+        if self.to_all is not None and self.to_distinct is not None:
+            among_all = self._replace(to_all=None).dense_mask(len(self.to_all))[0, 0, self.to_distinct].float()
+            return (among_all.new_zeros(tokens, tokens).index_add_(1, self.to_all, among_all) > 0)[None, None]
         documents, device = self.documents(tokens), self.offsets.device
         mask = visible(tokens, self.window, device) & (documents == documents.T)
         return (mask if self.fully_masked is None else mask & ~self.fully_masked)[None, None]
@@ -54,6 +60,8 @@ def attend(
     device, rows = query.device, query.shape[0]
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
     query, key, value = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (query, key, value))
+    if segments.to_all is not None:
+        query, key, value = (x.index_select(0, segments.to_all) for x in (query, key, value))
     offsets, longest, window = segments.offsets, segments.longest.shape[0], segments.window
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if device.type == "cpu" or pays_for_the_longest(device, dtype != torch.float32):
@@ -63,6 +71,8 @@ def attend(
         output = attention_operator(query, key, value, offsets, seed, dropout, scale, window, longest)[0]
     else:
         output = torch_attention.flash_attention(query, key, value, offsets, longest, scale, window, dropout)
+    if segments.to_distinct is not None:
+        output = output.index_select(0, segments.to_distinct)
     output = output.unflatten(0, (rows, -1))
     return output if segments.fully_masked is None else output.masked_fill(segments.fully_masked[..., None, None], 0)
 

@@ -21,6 +21,7 @@ _CHUNK_LOGITS = {"cpu": 1 << 23, "gpu": 15 << 24}
 _TINY_LOGITS = 1 << 18  # up to here a chunk costs more in calls than it saves in memory
 _VOCABULARY_ALIGNMENT = 64
 
+STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # of a prediction, by TRL's names
 planned_device: ContextVar[str | None] = ContextVar("planned_device", default=None)  # set by a memory plan
 
 
@@ -46,6 +47,7 @@ class Head(NamedTuple):
     rule: LogitRule
     dtype: torch.dtype  # of its product
     rows_vary: bool  # from batch to batch, so that a kernel should be compiled for any number
+    counts: Tensor | None = None  # how many labels each row stands for in `mean_loss`, if not one
 
 
 def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows: int = 1) -> int:
@@ -64,18 +66,28 @@ def _chunk_size(tokens: int, vocabulary: int, device: torch.device, enough_rows:
     return -(-tokens // fewest)
 
 
-def _with_entropy(correct: Tensor, terms: Tensor, counted: Tensor) -> Tensor:
+def _total(values: Tensor, counts: Tensor | None) -> Tensor:
+    return values.sum() if counts is None else (values * counts).sum()
+
+
+def _with_entropy(correct: Tensor, terms: Tensor, counted: Tensor, counts: Tensor | None) -> Tensor:
     """Pair the right guesses with the summed entropy. `terms` are each probability times its logarithm."""
-    return torch.stack([correct.float(), -torch.where(counted, terms.sum(dim=1), 0.0).sum()])
+    return torch.stack([correct.float(), -_total(torch.where(counted, terms.sum(dim=1), 0.0), counts)])
 
 
 def softmax_chunk(
-    logits: Tensor, labels: Tensor, factor: Tensor | None, rule: LogitRule, vocabulary: int, entropy: bool = False
+    logits: Tensor,
+    labels: Tensor,
+    factor: Tensor | None,
+    rule: LogitRule,
+    vocabulary: int,
+    entropy: bool = False,
+    counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The summed loss, the number of right guesses, and `factor` times the loss's gradient by the logits.
 
     With `entropy`, the second result is a pair: the right guesses, and the summed entropy of the predictions. The
-    logits may then be overwritten.
+    logits may then be overwritten. Each row is counted `counts` times.
     """
     counted = labels != IGNORED
     targets = torch.where(counted, labels, 0).unsqueeze(1)
@@ -83,15 +95,15 @@ def softmax_chunk(
     columns = torch.arange(logits.shape[1], device=logits.device)
     if logits.shape[1] != vocabulary:
         scores = scores.masked_fill(columns >= vocabulary, float("-inf"))
-    correct = (scores.max(dim=1).indices == labels).sum()
+    correct = _total(scores.max(dim=1).indices == labels, counts)
     log_probabilities = scores.log_softmax(dim=1)
-    loss = -torch.where(counted, log_probabilities.gather(1, targets).squeeze(1), 0.0).sum()
+    loss = -_total(torch.where(counted, log_probabilities.gather(1, targets).squeeze(1), 0.0), counts)
     is_compiling = torch.compiler.is_compiling()
     if entropy:  # uncompiled, a new tensor of this size costs more than the arithmetic, so the scores make way
         spare = None if is_compiling or rule.softcap is not None else scores
         probabilities = log_probabilities.exp() if spare is None else torch.exp(log_probabilities, out=spare)
         terms = log_probabilities * probabilities if is_compiling else log_probabilities.mul_(probabilities)
-        correct = _with_entropy(correct, terms[:, :vocabulary], counted)
+        correct = _with_entropy(correct, terms[:, :vocabulary], counted, counts)
     elif factor is not None:
         probabilities = log_probabilities.exp() if is_compiling else log_probabilities.exp_()
     if factor is None:
@@ -102,12 +114,23 @@ def softmax_chunk(
         gradient = probabilities.scatter_add_(1, targets, torch.full_like(targets, -1, dtype=torch.float32))
     if rule.softcap is not None:
         gradient.mul_(1 - (capped / rule.softcap).square())
-    gradient.mul_((counted * (factor * rule.multiplier)).unsqueeze(1))
+    gradient.mul_(((counted if counts is None else counts) * (factor * rule.multiplier)).unsqueeze(1))
     return loss, correct, gradient.to(logits.dtype)
 
 
-def logprob_chunk(logits: Tensor, labels: Tensor, rule: LogitRule, vocabulary: int) -> Tensor:
-    return -F.cross_entropy(rule(logits[:, :vocabulary].float()), labels, reduction="none")
+def logprob_chunk(logits: Tensor, labels: Tensor, rule: LogitRule, vocabulary: int, describes: bool) -> Tensor:
+    """Return a row of the labels' log-probabilities. With `describes`, a row for each of `STATISTICS` follows."""
+    scores = rule(logits[:, :vocabulary].float())
+    if not describes:
+        return -F.cross_entropy(scores, labels, reduction="none")[None]
+    is_top1, mean = scores.max(dim=1).indices == labels, scores.mean(dim=1)
+    log_probabilities = scores.log_softmax(dim=1)
+    of_labels, probabilities = -F.nll_loss(log_probabilities, labels, reduction="none"), log_probabilities.exp()
+    entropy = -torch.linalg.vecdot(probabilities, log_probabilities)
+    log_sum_of_squares = 2 * torch.linalg.vector_norm(probabilities, dim=1).log()
+    return torch.stack([of_labels, entropy, log_sum_of_squares, mean, is_top1.float()]).masked_fill(
+        labels == IGNORED, 0
+    )
 
 
 class _Job(NamedTuple):
@@ -118,6 +141,7 @@ class _Job(NamedTuple):
     needs: tuple[bool, ...]  # gradients of the hidden states, the weight and the bias
     add_to_buffer: AddProduct | None  # the step's own buffer, which saves a vocabulary x width tensor
     entropy: bool = False
+    counts: Tensor | None = None
 
 
 def _padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
@@ -160,6 +184,7 @@ def _sweep(
     vocabulary, tokens = len(weight), len(hidden)
     hidden, weight, bias, labels, size = _operands(hidden, weight, bias, labels, job)
     factors = _padded(factor, len(hidden) - tokens) if factor is not None and factor.ndim else None
+    counts = None if job.counts is None else _padded(job.counts, len(hidden) - tokens)
     needs = job.needs if factor is not None else (False, False, False)
     by_hidden = torch.empty_like(hidden) if needs[0] else None
     by_weight, add = None, job.add_to_buffer if needs[1] else None
@@ -174,7 +199,8 @@ def _sweep(
             logits, here = F.linear(hidden[rows], weight, bias), factor if factors is None else factors[rows].clone()
             # Copies, because Dynamo would compile anew for each offset of a slice into a tensor of another size.
             targets = labels[rows].clone() if job.rows_vary else labels[rows]
-            *result, by_logits = _run(softmax_chunk, job, logits, targets, here, job.rule, vocabulary, job.entropy)
+            options = job.rule, vocabulary, job.entropy, None if counts is None else counts[rows].clone()
+            *result, by_logits = _run(softmax_chunk, job, logits, targets, here, *options)
             del logits
             results.append(result)
             if by_hidden is not None:
@@ -230,22 +256,25 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """Each token's gradient is known only in backward, so that computes the logits a second time."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, job: _Job) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, job: _Job, describes: bool
+    ) -> Tensor:
         ctx.job, vocabulary, tokens = job, len(weight), len(hidden)
         ctx.save_for_backward(hidden, weight, bias, labels)
         hidden, weight, bias, labels, size = _operands(hidden, weight, bias, labels, job)
         with torch.autocast(hidden.device.type, enabled=False):
             chunks = zip(hidden.split(size), labels.split(size), strict=True)
             results = [
-                _run(logprob_chunk, job, F.linear(x, weight, bias), y.clone(), job.rule, vocabulary) for x, y in chunks
+                _run(logprob_chunk, job, F.linear(x, weight, bias), y.clone(), job.rule, vocabulary, describes)
+                for x, y in chunks
             ]
-        return torch.cat(results)[:tokens].clone()
+        return torch.cat(results, dim=1)[:, :tokens].clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels = ctx.saved_tensors
-        return *_sweep(hidden, weight, bias, labels, -upstream, ctx.job)[2], None, None
+        return *_sweep(hidden, weight, bias, labels, -upstream[0], ctx.job)[2], None, None, None
 
 
 def _job(step: StepContext, hidden: Tensor, head: Head, in_forward: bool) -> _Job:
@@ -257,15 +286,15 @@ def _job(step: StepContext, hidden: Tensor, head: Head, in_forward: bool) -> _Jo
     return _Job(head.rule, head.dtype, head.rows_vary, step.compile, needs, add)
 
 
-def _recomputed(function: Callable[[Tensor, Tensor], Any], hidden: Tensor, head: Head, labels: Tensor) -> list[Any]:
-    """`function(logits, labels)` of each chunk, through any head, even one with an adapter. Backward repeats it."""
+def _recomputed(function: Callable[..., Any], hidden: Tensor, head: Head, *columns: Tensor) -> list[Any]:
+    """Call `function(logits, *columns)` on each chunk, through any head. Backward repeats it."""
 
-    def of_chunk(rows: Tensor, targets: Tensor) -> Any:
-        return function(head.rule(head.forward(rows).float()), targets)
+    def of_chunk(rows: Tensor, *values: Tensor) -> Any:
+        return function(head.rule(head.forward(rows).float()), *values)
 
     size = _chunk_size(len(hidden), head.vocabulary, hidden.device)
-    chunks = zip(hidden.split(size), labels.split(size), strict=True)
-    return [checkpoint(of_chunk, rows, targets, use_reentrant=False) for rows, targets in chunks]
+    chunks = zip(*(tensor.split(size) for tensor in (hidden, *columns)), strict=True)
+    return [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
 
 
 def mean_loss(
@@ -276,18 +305,21 @@ def mean_loss(
     With `entropy`, the second result is a pair, as in `softmax_chunk`.
     """
 
-    def of_chunk(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        correct = (logits.argmax(dim=1) == targets).sum()
+    def of_chunk(logits: Tensor, targets: Tensor, counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        correct = _total(logits.argmax(dim=1) == targets, counts)
         if entropy:
-            correct = _with_entropy(correct, -torch.special.entr(logits.detach().softmax(dim=1)), targets != IGNORED)
-        return F.cross_entropy(logits, targets, reduction="sum"), correct
+            terms = -torch.special.entr(logits.detach().softmax(dim=1))
+            correct = _with_entropy(correct, terms, targets != IGNORED, counts)
+        if counts is None:
+            return F.cross_entropy(logits, targets, reduction="sum"), correct
+        return _total(F.cross_entropy(logits, targets, reduction="none"), counts), correct
 
     if head.weight is None:
-        results = _recomputed(of_chunk, hidden, head, labels)
+        results = _recomputed(of_chunk, hidden, head, labels, *([] if head.counts is None else [head.counts]))
         loss, correct = (torch.stack(column).sum(dim=0) for column in zip(*results, strict=True))
         return loss / count, correct
     step = current_step.get() or StepContext()
-    job, expected = _job(step, hidden, head, in_forward=True)._replace(entropy=entropy), None
+    job, expected = _job(step, hidden, head, in_forward=True)._replace(entropy=entropy, counts=head.counts), None
     if any(job.needs) and step.expected_gradient is not None:
         expected = step.expected_gradient(count).to(count.device)
     elif any(job.needs) and head.dtype != torch.float16:
@@ -295,9 +327,13 @@ def mean_loss(
     return _ChunkedLoss.apply(hidden, head.weight, head.bias, labels, count, expected, job)
 
 
-def logprobs(hidden: Tensor, head: Head, labels: Tensor) -> Tensor:
-    """The log-probability of each label, and 0 where it is ignored."""
+def logprobs(hidden: Tensor, head: Head, labels: Tensor, describes: bool = False) -> list[Tensor]:
+    """Return the log-probability of each label, and 0 where it is ignored.
+
+    With `describes`, which needs a plain linear head, the `STATISTICS` follow. They have no gradient.
+    """
     if head.weight is None:
-        return -torch.cat(_recomputed(functools.partial(F.cross_entropy, reduction="none"), hidden, head, labels))
+        return [-torch.cat(_recomputed(functools.partial(F.cross_entropy, reduction="none"), hidden, head, labels))]
     job = _job(current_step.get() or StepContext(), hidden, head, in_forward=False)
-    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, labels, job)
+    rows = _ChunkedLogprobs.apply(hidden, head.weight, head.bias, labels, job, describes)
+    return [rows[0], *rows[1:].detach()]

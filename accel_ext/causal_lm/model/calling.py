@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from accel_ext import fast_paths
 from accel_ext._private import torch_nn
+from accel_ext.capture.inputs import Ragged
 from accel_ext.causal_lm.attention import masks, varlen
 from accel_ext.causal_lm.head.chunked import Head
 from accel_ext.causal_lm.head.intercept import HeadCall, intercepted, no_logits
@@ -24,8 +25,9 @@ from accel_ext.check import sample
 from accel_ext.check.sample import IGNORED, OFFSETS
 from accel_ext.fast_paths import CannotCheck, FastPath
 from accel_ext.precision.layers.bridges import is_kept_in_fp32
+from accel_ext.step.context import current_step
 
-from .capabilities import capabilities
+from .capabilities import capabilities, draws_noise
 from .probe import Capabilities
 
 _ALWAYS_PASSED = ("input_ids", "attention_mask", "position_ids")
@@ -106,6 +108,11 @@ class Model(NamedTuple):
         if dropout and varlen.pays_for_the_longest(self.device, self.in_half):
             return False
         return self.capabilities.runs_padding_free and fast_paths.allows(FastPath.MASKS)
+
+    def can_share_prefixes(self) -> bool:
+        """Whether equal prefixes have one result, and the head can be told which labels they have."""
+        is_allowed = fast_paths.allows(FastPath.SHARED_PREFIXES) and fast_paths.allows(FastPath.CHUNKED_HEAD)
+        return is_allowed and not (self.counts_tokens or draws_noise(self.root))
 
     @property
     def unpad_key(self) -> str:
@@ -211,6 +218,8 @@ class Model(NamedTuple):
 
         The hidden states are `[tokens, width]`, for the positions of `targets_of(batch)`. Returns the model's loss.
         """
+        if (step := current_step.get()) is not None and isinstance(batch, Ragged):
+            step.note_length(batch.length)  # The loss may have unpadded the batch itself.
         layer, places = self.inner.get_output_embeddings(), batch.get("label_places")
         own_forward, in_fp32 = layer.forward, is_kept_in_fp32(layer)
 
@@ -228,6 +237,8 @@ class Model(NamedTuple):
                 dtype,
                 places is not None,
             )
+            if (counts := batch.get("label_counts")) is not None:
+                head = head._replace(counts=counts.to(hidden.device))
             hidden = hidden if places is None else hidden.index_select(0, places.to(hidden.device))
             return loss(hidden, head).clone()  # a model may add its auxiliary loss in place
 
@@ -296,6 +307,8 @@ def all_targets(batch: Mapping[str, Any]) -> Tensor:
 
 def targets_of(batch: Mapping[str, Any]) -> Tensor:
     """The same for the positions that the head runs on."""
+    if "label_targets" in batch:
+        return batch["label_targets"]
     targets, places = all_targets(batch), batch.get("label_places")
     return targets if places is None else targets[places]
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from accel_ext.capture.watch import user_code
 from accel_ext.capture.watch.modules import ABSENT, Kind, ModuleWatch, Place, is_a_setting, just_compared
 from accel_ext.causal_lm.attention import masks
+from accel_ext.check import dropout
 
 from . import probe
 from .probe import Capabilities
@@ -42,6 +43,9 @@ class _Probed:
         self._around_the_head = {None, *(m for m in modules if m is head or (m in self._outer and head in m.modules()))}
         self._around_the_head |= {getattr(root, "base_model", None)} if root is not model else set()
         self._named = frozenset({"forward"}).union(*map(_names_in, set(map(type, modules))))
+        config = model.config.get_text_config()
+        named = (name for name in vars(config) if name in self._named and dropout.NAMES_A_RATE.search(name))
+        self.rates = [*dropout.rates_in(modules), *((config, name) for name in named)]
         self.volatile: set[Place] = set()  # what a forward pass writes, such as a counter
         self.results: dict[Hashable, Capabilities] = {}
         self.last: Capabilities
@@ -129,3 +133,11 @@ def capabilities(root: nn.Module, model: PreTrainedModel, device: torch.device) 
 def last_capabilities(root: nn.Module) -> Capabilities:
     """What `capabilities` has just returned."""
     return vars(root)[_ATTRIBUTE].last
+
+
+def draws_noise(root: nn.Module) -> bool:
+    """Whether dropout or the like is on, in a model that `capabilities` has just been asked about."""
+    rates = vars(root)[_ATTRIBUTE].rates
+    return any(
+        dropout.is_on(vars(owner).get(name)) and getattr(owner, "training", root.training) for owner, name in rates
+    )

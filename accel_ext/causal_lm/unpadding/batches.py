@@ -9,22 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_ext import fast_paths
-from accel_ext._transfer import moved
 from accel_ext.capture.inputs import Layout, Ragged, Unpadded, bucket_size, layout_of
-from accel_ext.causal_lm.attention import varlen
 from accel_ext.causal_lm.model.calling import IS_A_SAMPLE, IS_UNPACKED, Model, inspect_model
 from accel_ext.check.sample import IGNORED, OFFSETS, labels_of
 from accel_ext.fast_paths import FastPath
 
-from .rows import Rows, label_places, power_of_two
+from . import prefixes
+from .packing import STALE, is_per_token, on_device_of, packed, packed_with_shared_prefixes
+from .rows import Rows, label_places
 
-_STALE = ("attention_mask", *OFFSETS)  # in a padding-free row
 # The other inputs that run along the tokens. An encoder's states may have the same length by chance.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _TINY = 64  # positions, below which a batch of a fixed shape has nothing to gain
 _WORTH_IT = 0.75  # a batch of a fixed shape is changed only if that leaves at most this share of the work
 _BLOCK = 128
-_FEWEST_OFFSETS = 32  # surplus ones cost next to nothing, and each count is another shape
 
 
 def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -32,14 +30,14 @@ def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
 
     It takes what transformers' collators make: rows padded on either side, or one flattened row. Every entry keeps its
     shape and its values, so any loss gives the result that it gave before. `causal_lm_loss`, `token_logprobs` and
-    `sequence_logprobs` see the mark, and join the examples in one row. A step does this by itself for
+    `sequence_logprobs` see the mark, and pack the examples into one row. A step does this by itself for
     `causal_lm_loss`; for a loss of your own that uses those functions, ask for it:
 
     ```python
     step = accelerator.make_step(my_loss, model, optimizer, prepare_batch=unpad)
     ```
 
-    Where joining would change the result, as with recurrent layers, the model runs on rows of a few lengths.
+    Where packing would change the result, as with recurrent layers, the model runs on rows of a few lengths.
     """
     if (known := _model_for(model, batch)) is None:
         return batch
@@ -55,8 +53,10 @@ def for_the_model(model: Model, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     is_for_it = layout is not None and model.inner is not None and layout.made_for == model.unpad_key
     if not (layout and is_for_it and model.inputs(batch).keys() <= layout.basis and fast_paths.use(FastPath.UNPAD)):
         return model.sampled(batch)
+    if "to_all" in layout.inner and not (model.can_share_prefixes() and fast_paths.use(FastPath.SHARED_PREFIXES)):
+        return model.sampled(batch)
     if fast_paths.current().hides_labels and IS_A_SAMPLE not in layout.inner:  # it was unpadded before the check
-        return _inner(model, batch, keeps_places=True)
+        return _inner(model, batch, keeps_places=True, may_share="to_all" in layout.inner)
     return layout.inner
 
 
@@ -91,7 +91,7 @@ def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
         return None
     if (mask := batch.get("attention_mask")) is not None and mask.shape != batch["labels"].shape:
         return None
-    if mask is None and batch.get("position_ids") is None and _has_little_to_gain(batch["labels"]):
+    if mask is None and batch.get("position_ids") is None and _has_little_to_gain(batch["input_ids"], batch["labels"]):
         return None
     model = inspect_model(module)
     # A term of the model's own, such as a z-loss, may count the padding or need the mask.
@@ -99,30 +99,32 @@ def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
     return model if is_plain else None
 
 
-def _per_token(value: object, ids: Tensor) -> bool:
-    return isinstance(value, Tensor) and value.shape[:2] == ids.shape
-
-
 def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Rows:
     """Bring the batch to the host in one read. A check hides most labels, and still needs training's layout."""
-    names = [name for name in ("labels", "attention_mask", "position_ids") if batch.get(name) is not None]
+    names = [name for name in ("input_ids", "labels", "attention_mask", "position_ids") if batch.get(name) is not None]
     labels = batch["labels"]
     given = {**batch, "labels": labels if labels is all_labels else torch.where(labels == IGNORED, all_labels, labels)}
     stacked = torch.stack([given[name].long().expand_as(batch["labels"]) for name in names])
     values = dict(zip(names, stacked.numpy(force=True), strict=True))
     mask = values["attention_mask"] != 0 if "attention_mask" in values else None
-    return Rows(values["labels"] != IGNORED, mask, values.get("position_ids"), keeps_tails)
+    return Rows(values["input_ids"], values["labels"], mask, values.get("position_ids"), keeps_tails)
 
 
-def _has_little_to_gain(labels: Tensor) -> bool:
+def _has_little_to_gain(ids: Tensor, labels: Tensor) -> bool:
     """Whether to leave a batch with no mask alone. On a GPU it likely has full rows, and is not worth a read."""
     if labels.numel() <= _TINY or not labels.is_cpu:
         return True
+    if ids.is_cpu and prefixes.may_be_shared(ids.numpy()):
+        return False
     return int(np.count_nonzero(labels.numpy()[:, 1:] != IGNORED)) > _WORTH_IT * labels.numel()
 
 
 def _inner(
-    model: Model, batch: Mapping[str, Any], keeps_places: bool, more: Mapping[str, Any] | None = None
+    model: Model,
+    batch: Mapping[str, Any],
+    keeps_places: bool,
+    more: Mapping[str, Any] | None = None,
+    may_share: bool = True,
 ) -> dict[str, Any]:
     """Build the batch that the model runs on. `keeps_places` adds where each token and each example went."""
     fast_paths.use(FastPath.UNPAD)
@@ -133,86 +135,48 @@ def _inner(
     result = {**(more or {}), **model.inputs(batch), **own, "input_ids": batch["input_ids"][:]}
     if "position_ids" in result and not (model.capabilities.separates_documents or rows.is_packed):
         result[IS_UNPACKED] = True  # or the loss would read the positions from the device, to refuse packed rows
-    return _without_padding(model, result, rows, keeps_places)
+    return _without_padding(model, result, rows, keeps_places, may_share)
 
 
-def _without_padding(model: Model, result: dict[str, Any], rows: Rows, keeps_places: bool) -> dict[str, Any]:
-    ids, inputs = result["input_ids"], model.inputs(result)
+def _without_padding(
+    model: Model, result: dict[str, Any], rows: Rows, keeps_places: bool, may_share: bool
+) -> dict[str, Any]:
+    ids, inputs, capabilities = result["input_ids"], model.inputs(result), model.capabilities
     has_mask, has_positions = (name in inputs for name in ("attention_mask", "position_ids"))
-    places = _on(ids, label_places(rows.labelled))
+    others = [name for name in inputs if name not in ("input_ids", "position_ids", *STALE)]
+    may_reshape = (
+        all(name in _TOKEN_TYPES and is_per_token(inputs[name], ids) for name in others)
+        and ids.shape[1] <= model.longest_unaffected_row
+        and capabilities.is_causal
+        and not model.acts_on_whole_rows
+    )
+    may_pack = (
+        may_reshape
+        and model.can_pack()
+        and not others  # token types can open a prefix to attention in both directions
+        and rows.can_be_packed(model.window < ids.shape[1])
+        and (capabilities.keeps_fully_masked or not rows.fully_masked.any())
+    )
+    if may_pack and may_share and (shared := packed_with_shared_prefixes(model, result, rows, keeps_places)):
+        return shared
+
+    places = on_device_of(ids, label_places(rows.labelled))
     as_it_is = {**result, "label_places": places} if len(places) <= _WORTH_IT * ids.numel() else result
     if keeps_places and has_positions and not has_mask:  # or `sequence_logprobs` would read them from the device
-        as_it_is = {**as_it_is, "example_ends": _on(ids, np.bincount(rows.examples.ravel()).cumsum())}
-
+        as_it_is = {**as_it_is, "example_ends": on_device_of(ids, np.bincount(rows.examples.ravel()).cumsum())}
     if not (has_mask or has_positions) and rows.kept.mean() > _WORTH_IT:
         return as_it_is
     if has_mask and not has_positions and rows.real.all() and len(ids) > 1 and ids.shape[1] % _BLOCK == 0:
         return {name: value for name, value in as_it_is.items() if name != "attention_mask"}
-    others = [name for name in inputs if name not in ("input_ids", "position_ids", *_STALE)]
-    are_token_types = all(name in _TOKEN_TYPES and _per_token(inputs[name], ids) for name in others)
-    if not are_token_types or ids.shape[1] > model.longest_unaffected_row:
+    if not may_reshape:
         return as_it_is
-    if model.acts_on_whole_rows or not model.capabilities.is_causal:
-        return as_it_is
-    capabilities = model.capabilities
-    if (
-        model.can_pack()
-        and not others  # token types can open a prefix to attention in both directions
-        and rows.can_be_packed(model.window < ids.shape[1])
-        and (capabilities.keeps_fully_masked or not rows.fully_masked.any())
-    ):
-        return _joined(model, result, rows, keeps_places)
+    if may_pack:
+        return packed(model, result, rows, keeps_places)
     is_packed = (has_positions and not has_mask) or not inputs.keys().isdisjoint(OFFSETS)
     # A padding token that sees nothing can be given the mean of its whole row, which more padding would change.
     if is_packed or (rows.fully_masked.any() and not (model.uses_sdpa and capabilities.fully_masked_is_causal)):
         return as_it_is
     return _in_rows(model, result, rows, keeps_places)
-
-
-def _on(like: Tensor, values: Any) -> Tensor:
-    return moved(torch.from_numpy(values), like.device)
-
-
-def _joined(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
-    ids, kept = batch["input_ids"], np.flatnonzero(rows.kept)
-    size = bucket_size(len(kept))
-
-    def joined(values: Any) -> Any:
-        return np.pad(values[rows.kept], (0, size - len(kept)))[None]
-
-    index, is_filler = _on(ids, np.pad(kept, (0, size - len(kept)))), _on(ids, np.arange(size) >= len(kept))
-    result = Ragged(size, {name: value for name, value in batch.items() if name not in _STALE})
-    for name, value in result.items():
-        if _per_token(value, ids):
-            taken = value.flatten(0, 1)[index.to(value.device)]
-            result[name] = taken.masked_fill(is_filler.to(value.device).view(-1, *[1] * (taken.ndim - 1)), 0)[None]
-    # Token 0 may be padding with an embedding of zeros. A run of those alone gives Gemma 3n NaN gradients.
-    result["input_ids"] = torch.where(is_filler, ids.flatten()[int(rows.real.argmax())], result["input_ids"])
-    labelled = joined(rows.labelled)
-    result["labels"] = result["labels"].masked_fill(_on(ids, ~labelled), IGNORED)
-
-    ends = rows.segment_ends()
-    longest = size
-    if pays := varlen.pays_for_the_longest(model.device, model.in_half):
-        longest = min(size, power_of_two(int(np.diff(ends, prepend=0).max())))  # backward refuses more
-    offsets = np.concatenate([[0], ends, np.arange(len(kept) + longest, size, longest), [size]])
-    # The memory-efficient kernel takes room for each empty segment too.
-    count = bucket_size(len(offsets)) if pays else max(_FEWEST_OFFSETS, power_of_two(len(offsets)))
-    layout = {
-        "position_ids": joined(rows.position_ids(model.capabilities.counts_positions)),
-        "label_places": label_places(labelled),
-        "segment_offsets": np.pad(offsets, (0, count - len(offsets)), mode="edge").astype(np.int32),
-        "longest_segment": np.zeros(longest, dtype=np.bool_),  # only its size is used
-    }
-    if rows.fully_masked.any():
-        layout["fully_masked_tokens"] = joined(rows.fully_masked)
-    if model.counts_tokens:
-        layout["counted_tokens"] = joined(rows.real)
-    if keeps_places:
-        layout["origins"] = np.concatenate([joined(places) for places in np.indices(rows.kept.shape)])
-        layout["example_ends"] = rows.example_ends()
-    result.update({name: _on(ids, values) for name, values in layout.items()})
-    return result
 
 
 def _in_rows(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
@@ -226,11 +190,13 @@ def _in_rows(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool
         batch["position_ids"] = positions.expand_as(ids)
     result = Ragged(size, batch)
     for name, value in result.items():
-        if _per_token(value, ids):
+        if is_per_token(value, ids):
             padding = (0, 0) * (value.ndim - 2) + (0, size - used)
             result[name] = F.pad(value[:, :used], padding, value=IGNORED if name == "labels" else 0)
-    result["label_places"] = _on(ids, label_places(np.pad(rows.labelled[:, :used], ((0, 0), (0, size - used)))))
+    result["label_places"] = on_device_of(
+        ids, label_places(np.pad(rows.labelled[:, :used], ((0, 0), (0, size - used))))
+    )
     if keeps_places:
         places = np.indices((len(ids), size))
-        result["origins"] = _on(ids, (places * (places[1] < used)).reshape(2, -1))
+        result["origins"] = on_device_of(ids, (places * (places[1] < used)).reshape(2, -1))
     return result

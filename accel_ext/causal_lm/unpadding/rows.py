@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from accel_ext.check.sample import IGNORED
+
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
@@ -20,9 +22,12 @@ def label_places(labelled: Flags) -> Indices:
     The surplus points at the very last position, which predicts nothing.
     """
     places = np.flatnonzero(_sources(labelled))
-    sizes = (max(2, labelled.size * eighths // 8) for eighths in _LABEL_EIGHTHS)
-    surplus = next(size for size in sizes if size >= len(places)) - len(places)
-    return np.pad(places, (0, surplus), constant_values=labelled.size - 1)
+    return np.pad(places, (0, head_rows(len(places), labelled.size) - len(places)), constant_values=labelled.size - 1)
+
+
+def head_rows(labels: int, positions: int) -> int:
+    """Round a number of labels up to one of four shares of the positions."""
+    return next(size for eighths in _LABEL_EIGHTHS if (size := max(2, positions * eighths // 8)) >= labels)
 
 
 def _sources(labelled: Flags) -> Flags:
@@ -30,10 +35,13 @@ def _sources(labelled: Flags) -> Flags:
 
 
 class Rows:
-    """A batch as `[rows, tokens]` flags. `mask` and `positions` are the batch's own, if it has them."""
+    """A batch as `[rows, tokens]` arrays. `mask` and `positions` are the batch's own, if it has them."""
 
-    def __init__(self, labelled: Flags, mask: Flags | None, positions: Indices | None, keeps_tails: bool) -> None:
-        self.labelled, self.positions = labelled.copy(), positions
+    def __init__(
+        self, ids: Indices, labels: Indices, mask: Flags | None, positions: Indices | None, keeps_tails: bool
+    ) -> None:
+        self.ids, self.labels, self.positions = ids, labels, positions
+        self.labelled = labelled = labels != IGNORED
         self._mask = np.ones_like(labelled) if mask is None else mask
         self.labelled[:, 0] = False  # nothing predicts it
         starts = np.zeros_like(labelled)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.capture.audit.snapshot import Snapshot
 from accel_ext.capture.audit.undo import Undo, random_state, undone
 from accel_ext.capture.inputs import Unrepeatable, map_tensors, signature
+from accel_ext.check import dropout
 from accel_ext.check.checker import Inconclusive
 from accel_ext.check.comparison import TOLERANCES, Measurement
 from accel_ext.errors import in_one_line
@@ -32,7 +32,6 @@ from . import plain_memory
 # The plain model holds its logits about three times over. A GPU may refuse an allocation, but a CPU ends the process.
 _MOST_LOGITS = 1 << 27
 _SMALL_BUFFER = 1 << 16  # elements
-_DROPOUT = re.compile("drop|jitter")
 
 
 class TrialBatch(NamedTuple):
@@ -75,14 +74,8 @@ def _without_dropout(modules: Sequence[nn.Module]) -> list[Swap]:
 
     Evaluation mode would also turn off activation checkpointing, and terms that a model adds only in training.
     """
-    return [
-        (module, name, 0.0)
-        for module in modules
-        if module.training
-        for name, value in vars(module).items()
-        if type(value) is float and 0 < value < 1
-        if _DROPOUT.search(type(module).__name__.lower() if name == "p" else name)
-    ]
+    rates = dropout.rates_in(module for module in modules if module.training)
+    return [(module, name, 0.0) for module, name in rates if dropout.is_on(vars(module)[name])]
 
 
 class Trial:
