@@ -64,7 +64,10 @@ def test_each_token_keeps_its_own_weight(kind, device):
 
     def plain():
         logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1].mT
-        return -(F.cross_entropy(logits, batch["labels"][:, 1:], reduction="none") * weights[:, 1:]).sum() / weights.numel()
+        return (
+            -(F.cross_entropy(logits, batch["labels"][:, 1:], reduction="none") * weights[:, 1:]).sum()
+            / weights.numel()
+        )
 
     assert "to_all" in assert_same_loss(model, batch)
     ours = loss_and_gradients(model, lambda: (token_logprobs(model, unpad(model, batch)) * weights).mean())
