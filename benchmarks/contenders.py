@@ -144,7 +144,9 @@ def trainer(
             masks = {"attention_mask": ones} if sft and not (work.packed or work.chat) else {}
             batches: Any = [batch | masks for batch in work.batches()]
             if work.chat and layout != "padded":
-                batches = [_flattened(b) if layout == "flat" else _in_bins(b, work.tokens) for b in batches]
+                batches = [
+                    _flattened(b) if layout == "flat" else _in_bins(b, work.tokens + work.system) for b in batches
+                ]
             return self.accelerator.prepare(torch.utils.data.DataLoader(batches, batch_size=None))
 
     class Ticks(transformers.TrainerCallback):

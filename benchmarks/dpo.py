@@ -1,7 +1,7 @@
 """One epoch of DPO, by the recipe and by TRL's DPOTrainer, each in its own process.
 
 python -m benchmarks.dpo
-python -m benchmarks.dpo --layers 30 --pairs 64 --repeats 3 --only recipe "recipe, compiled"
+python -m benchmarks.dpo --pairs 64 --repeats 3 --only recipe "recipe, compiled"
 
 The clock runs from before the model is loaded until the last update ends. So it includes tokenising, the reference's
 pass and any compilation, and every cache starts empty.
@@ -29,7 +29,7 @@ import tokenizers
 import torch
 import transformers
 
-from accel_ext import Step
+from accel_ext import Step, trainers
 from recipes import dpo
 
 from . import results
@@ -83,7 +83,7 @@ def recipe(inputs: Path, output: Path, tick: Tick, **options: Any) -> list[float
     return [json.loads(line)["loss"] for line in (output / "run" / "metrics.jsonl").read_text().splitlines()]
 
 
-def trainer(inputs: Path, output: Path, tick: Tick, **settings: Any) -> list[float]:
+def trainer(inputs: Path, output: Path, tick: Tick, ours: bool = False, **settings: Any) -> list[float]:
     """It is given the pairs in the recipe's order, so the losses must agree."""
     import datasets
     import trl
@@ -98,7 +98,7 @@ def trainer(inputs: Path, output: Path, tick: Tick, **settings: Any) -> list[flo
     common |= {"per_device_train_batch_size": BATCH, "max_length": TOKENS, "learning_rate": RATE}
     common |= {"train_sampling_strategy": "sequential", "bf16": PRECISION == "bf16", "use_cpu": DEVICE == "cpu"}
     common |= {"logging_steps": 1, "save_strategy": "no", "report_to": []}
-    run = trl.DPOTrainer(
+    run = (trainers if ours else trl).DPOTrainer(
         str(inputs),
         args=trl.DPOConfig(str(output), **common | settings),
         train_dataset=datasets.Dataset.from_list(rows),
@@ -116,6 +116,8 @@ CONTENDERS: dict[str, Callable[[Path, Path, Tick], list[float]]] = {
     "DPOTrainer, tuned": functools.partial(trainer, **_TUNED),
     "DPOTrainer, tuned, one pair at a time": functools.partial(trainer, **_SINGLE),
     "DPOTrainer, tuned, one pair at a time, compiled": functools.partial(trainer, **_SINGLE, torch_compile=True),
+    "our DPOTrainer, defaults": functools.partial(trainer, ours=True),
+    "our DPOTrainer, tuned": functools.partial(trainer, ours=True, **_TUNED),
     "recipe": recipe,
     "recipe, checkpointing": functools.partial(recipe, gradient_checkpointing=True),
     "recipe, compiled": functools.partial(recipe, compile="on"),
@@ -126,7 +128,7 @@ BASELINE = "DPOTrainer, defaults"
 def measure(contender: str, inputs: Path, output: Path) -> dict[str, Any]:
     family = transformers.AutoConfig.from_pretrained(inputs).model_type
     modules = [f"transformers.models.{family}.modeling_{family}", "transformers.optimization"]
-    for module in modules + ["trl.trainer.dpo_trainer"] * contender.startswith("DPOTrainer"):  # Imports are not timed.
+    for module in modules + ["trl.trainer.dpo_trainer"] * ("DPOTrainer" in contender):  # Imports are not timed.
         importlib.import_module(module)
     measured: dict[str, Any] = {}
 
@@ -177,7 +179,7 @@ def table(runs: dict[str, list[dict[str, Any]]], pairs: int) -> dict[str, dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="smollm2")
-    parser.add_argument("--layers", type=int, default=4, help="in place of the shape's own number, unless it is 0")
+    parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--pairs", type=int, default=3 * BATCH)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that do not ask for compilation")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 # For each conversation: the tokens before its reply, and its tokens in all.
@@ -54,6 +55,7 @@ class Workload:
     accumulation: int = 1
     packed: bool = False
     chat: bool = False  # examples of real lengths, padded to the longest of their batch
+    system: int = 0  # tokens of one system message, put before every chat
     on_host: bool = False  # the batches are left for the step to move
     layers: int | None = None  # in place of the shape's own number
 
@@ -107,6 +109,8 @@ class Workload:
         places = torch.arange(int(lengths.max()))
         ids, real = ids[:, : len(places)], places < lengths
         labels = ids.masked_fill(~real | (places < prompts), -100)
+        ids = torch.cat([(torch.arange(self.system) % 255 + 1).expand(self.rows, -1), ids], dim=1)
+        real, labels = F.pad(real, (self.system, 0), value=True), F.pad(labels, (self.system, 0), value=-100)
         fields = {"input_ids": ids * real, "attention_mask": real.long(), "labels": labels}
         return {name: values.to("cpu" if self.on_host else self.device) for name, values in fields.items()}
 
@@ -140,6 +144,8 @@ WORKLOADS |= {
     "smollm2-lora-cpu": Workload("smollm2", 1, 64, "no", 20, "cpu", lora=True),
     "smollm2-chat-cpu": Workload("smollm2", 8, 512, "no", 8, "cpu", chat=True, layers=4),
     "smollm2-full-chat-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", chat=True),
+    "smollm2-lora-chat-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", lora=True, chat=True),
+    "smollm2-lora-system-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", lora=True, chat=True, system=128),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
     "smollm2-8k": Workload("smollm2", 8, 1024, "bf16", 30),  # the recipe's default batch
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),

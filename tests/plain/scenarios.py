@@ -198,18 +198,28 @@ class Scenario:
     lora: bool = False
     check: bool = False
     sizes: int = 2  # of batches
+    shared: int = 0  # tokens at the start of every example
     device: str = "cpu"
 
     def batches(self):
         for index in range(self.calls):
             lengths = [9, 4, 10, 21 + 3 * (index % self.sizes)]
             batch, draws = batch_of(self.kind, index, self.device, lengths), torch.Generator().manual_seed(index)
+            if self.shared:
+                batch = _with_one_start(batch, self.shared)
             more = {
                 "advantage": torch.randn(4, generator=draws),
                 "weights": torch.rand(4, lengths[-1], generator=draws),
             }
             more["gate"] = torch.full((4, 1), 0.3 * index)
             yield batch | {name: x.to(self.device) for name, x in more.items() if LOSSES[self.loss]}
+
+
+def _with_one_start(batch, tokens):
+    real = batch.get("attention_mask", batch["input_ids"]) != 0
+    places = real.cumsum(dim=1)
+    ids = torch.where(real & (places <= tokens), 3 + places, batch["input_ids"])
+    return batch | {"input_ids": ids, "labels": ids.masked_fill(batch["labels"] == -100, -100)}
 
 
 class PlainRun:

@@ -32,6 +32,7 @@ def drawn(seed, device):
         lora=family != "mixtral" and draw.random() < 0.3,
         check=draw.random() < 0.3,
         sizes=draw.choice([1, 1, 2]),
+        shared=draw.choice([0, 0, 8]),
         device=device,
     )
 
