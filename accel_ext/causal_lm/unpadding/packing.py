@@ -119,7 +119,7 @@ def packed_with_shared_prefixes(model: Model, batch: dict[str, Any], rows: Rows,
     slot_of = np.full(whole, head)  # That slot is past the head's rows, and stands for no label.
     slot_of[labelled] = slots.ravel()
     layout = {
-        "input_ids": _filled(rows.ids[rows.kept][tree.to_distinct], size, rows.ids[rows.real].flat[0])[None],
+        "input_ids": _filled(rows.ids[rows.kept][tree.to_distinct], size, int(rows.ids[rows.real][0]))[None],
         "position_ids": _filled(positions[tree.to_distinct], size)[None],
         "labels": np.full((1, size), IGNORED),  # The model passes them to a loss that never looks.
         "to_all": _filled(tree.to_all, whole),
