@@ -96,12 +96,13 @@ class Pair(NamedTuple):
 
 def compare(folder, kinds=(trainers.Trainer, transformers.Trainer), mode="eager", args=(), fresh=dict, **keywords):
     """Train with both classes, and check that the runs are the same. `fresh` makes keywords that have state."""
-    stock = trainer_of(kinds[1], folder / "stock", args=args, **keywords, **fresh())
+    uncompiled = {name: value for name, value in dict(args).items() if name != "torch_compile_backend"}
+    stock = trainer_of(kinds[1], folder / "stock", args=uncompiled, **keywords, **fresh())
     stock.train()
     modes, backend = in_mode(mode) if mode else ({}, {})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        ours = trainer_of(kinds[0], folder / "ours", args=dict(args) | backend, **modes, **keywords, **fresh())
+        ours = trainer_of(kinds[0], folder / "ours", args=backend | dict(args), **modes, **keywords, **fresh())
         ours.train()
     assert_same_run(ours, stock)
     return Pair(ours, stock, [str(w.message) for w in caught if str(w.message).startswith("accel_ext")])

@@ -130,7 +130,7 @@ def test_the_mixin_on_dpo(tmp_path):
     [
         (reference, None, {"eval_strategy": "epoch", "loss_type": "robust", "label_smoothing": 0.1}),
         (adapter, None, {"loss_type": ["ipo", "sft"], "use_weighting": True, "learning_rate": 0.01}),
-        (dict, "compile", {"precompute_ref_log_probs": True, "gradient_checkpointing": False}),
+        (dict, "compile", {"precompute_ref_log_probs": True, "torch_compile_backend": "inductor"}),
     ],
     ids=["a reference", "LoRA", "precomputed"],
 )
