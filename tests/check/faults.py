@@ -54,7 +54,7 @@ def backward_kernel_that_raises(monkeypatch):
 
 
 def unpadding_that_raises(monkeypatch):
-    monkeypatch.setattr(batches, "_joined", _refuse)
+    monkeypatch.setattr(batches, "packed", _refuse)
 
 
 def mask_that_hides_nothing(monkeypatch):

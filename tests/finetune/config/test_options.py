@@ -102,7 +102,7 @@ def test_yaml_values_mean_what_they_would_as_flags(with_yaml):
         ("seed: [1]\n", "line 1: seed: expected one plain value"),
         ("learning_rate: 0,1\n", "expected a number"),
         ("sede: 1\nseed: x\n[a]: 1\n", "3 mistakes: .*line 1: unknown key.*line 2: seed: .*line 3: expected the name"),
-        pytest.param("seed: " + "[" * 600 + "]" * 600, "is nested too deeply", id="nested"),
+        pytest.param("seed: " + "[" * 3000 + "]" * 3000, "is nested too deeply", id="nested"),
         ("- seed\n", "option: value"),
         ("seed: 'open\n", "cannot be read as YAML"),
     ],
