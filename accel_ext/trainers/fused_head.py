@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from trl.trainer.utils import FusedCausalLMOutput
 
+from accel_ext.causal_lm.head.chunked import STATISTICS
 from accel_ext.causal_lm.head.intercept import plain_projection
 from accel_ext.causal_lm.logprobs import token_statistics
 from accel_ext.causal_lm.model.calling import inspect_model
@@ -37,10 +38,23 @@ class FusedHead:
         known, batch = inspect_model(self._model), {name: arguments[name] for name in _BATCH}
         if known.inner is None or known.capabilities.has_users_code:
             return self._model(**arguments)
-        if plain_projection(known.inner.get_output_embeddings()) is None or not known.takes_over_the_head():
-            return self._model(**arguments | {"labels": known.sampled(batch)["labels"]})  # as a check's other side has
-        found = token_statistics(known, unpad(self._model, batch), self._describes)
+        if plain_projection(known.inner.get_output_embeddings()) is not None and known.takes_over_the_head():
+            found = token_statistics(known, unpad(self._model, batch), self._describes)
+        else:
+            arguments["labels"] = (sampled := known.sampled(batch))["labels"]  # A check compares only a few labels.
+            if (index := known.needed_tokens(sampled)) is None:
+                return self._model(**arguments)
+            found = self._of_some_tokens(arguments, index)
         return _as_output({name: values[:, 1:] for name, values in found.items()}, batch["labels"][:, 1:] != IGNORED)
+
+    def _of_some_tokens(self, arguments: dict[str, Any], index: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        """Run TRL's own head on the tokens at `index`, and return its values in the shape of the whole batch."""
+        output, found = self._model(**arguments | {name: arguments[name][index] for name in _BATCH}), {}
+        for name in ("log_probs", *STATISTICS):
+            if (values := output.get(name)) is not None:
+                found[name] = values.new_zeros(arguments["labels"].shape)
+                found[name][index[0], index[1][:, 1:]] = values
+        return found
 
 
 def _as_output(found: dict[str, Tensor], labelled: Tensor) -> FusedCausalLMOutput:

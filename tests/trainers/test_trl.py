@@ -4,6 +4,7 @@ import math
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 
 from accel_ext import Accelerator, trainers
 from accel_ext.fast_paths import FastPath
@@ -140,6 +141,14 @@ def test_dpo_is_the_same_run_with_each_prompt_run_once(tmp_path, fresh, mode, ar
     ours, _, told = compare(tmp_path, (trainers.DPOTrainer, trl.DPOTrainer), mode, fresh=fresh, **keywords)
     assert not told and ours.step.last_check.status == "passed", ours.step.last_check
     assert FastPath.SHARED_PREFIXES in ours.step._guard.selection.used and "Recompile" not in ours.step.explain()
+
+
+def test_dpos_check_runs_the_plain_model_on_a_few_tokens(tmp_path, monkeypatch):
+    trainer = trainer_of(trainers.DPOTrainer, tmp_path, **dpo({"max_steps": 1}), **reference())
+    rows, forward = [], F.embedding
+    monkeypatch.setattr(F, "embedding", lambda ids, *more: rows.append(len(ids)) or forward(ids, *more))
+    trainer.train()
+    assert trainer.step.last_check.status == "passed" and max(rows) == 2  # of the batch's four
 
 
 def test_adopt_takes_a_dpo_trainer_and_its_reference(tmp_path):
