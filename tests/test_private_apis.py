@@ -153,6 +153,7 @@ def test_transformers_internals():
     assert model.loss_function is print
     hf_transformers.checkpointing_switch(model)({"use_reentrant": False})
     assert model.model.layers[0].gradient_checkpointing
+    assert callable(vars(model.model.layers[0])[hf_transformers.CHECKPOINT_FUNCTION])
 
 
 @pytest.mark.processes

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 ATTENTION_NAME = "_attn_implementation_internal"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 LOSS_FUNCTION = "_loss_function"
 GPT_NEO_ATTENTION = "_attn"
 KERNEL_SOURCE = "_kernel_repo"
@@ -75,9 +76,14 @@ def file_if_present(source: str, name: str) -> str | None:
     )
 
 
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
+    """Whether this is torch's wrapper for activation checkpointing, which FSDP2 uses."""
+    return "_checkpoint_wrapped_module" in module._modules
+
+
 def is_recomputed(module: nn.Module) -> bool:
     """Whether activation checkpointing, transformers' or FSDP2's, runs this module again in backward."""
-    return bool(getattr(module, "gradient_checkpointing", False)) or "_checkpoint_wrapped_module" in module._modules
+    return bool(getattr(module, "gradient_checkpointing", False)) or is_checkpoint_wrapper(module)
 
 
 def checkpointing_switch(model: Any) -> Callable[..., None]:

@@ -16,6 +16,7 @@ _TOKENS = (32, 128)  # of each example: the fewest and the most
 _SHARE = 8  # each has at most this fraction of the batch's tokens, as plain tokens take more memory
 # A flattening collator's description of its row. If the batch has `position_ids`, they say the same.
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def labels_of(batch: Any) -> Tensor | None:

@@ -17,7 +17,7 @@ from accel_ext.causal_lm.model.calling import inspect_model
 from accel_ext.causal_lm.model.capabilities import last_capabilities
 from accel_ext.causal_lm.model.probe import leaving_no_trace
 from accel_ext.causal_lm.unpadding.batches import unpad_keeping
-from accel_ext.check.sample import IGNORED, OFFSETS
+from accel_ext.check.sample import IGNORED, OFFSETS, TOKEN_TYPES
 from accel_ext.step.context import as_the_chunked_loss, promises_of, promising
 from accel_ext.types import StepOutput, WeightedLoss
 
@@ -25,7 +25,7 @@ from . import neftune, overrides
 from .compute_loss import Count, accumulation_factor
 
 _DIVISOR = "loss_divisor"
-_UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
+_UNDERSTOOD = {"input_ids", "labels", "attention_mask", "position_ids", *TOKEN_TYPES}
 
 
 def why_not_next_token(trainer: Trainer) -> str | None:

@@ -7,7 +7,7 @@ function, unless a padding-free row or a sliding window goes to `varlen`.
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from accel_ext.fast_paths import FastPath, allows
 from accel_ext.step.context import current_step
 
 from . import varlen
+from .mixers import Mixer, on_rows
 from .varlen import Segments
 
 _NAMES = {"sdpa": "accel_ext_sdpa", "eager": "accel_ext_eager"}
@@ -140,8 +141,8 @@ AttentionMaskInterface.register(_NAMES["eager"], _mask_for_eager)
 
 
 def implementation_of(config: PreTrainedConfig) -> str | None:
-    """The model's own choice of attention, even while one of ours stands in for it."""
-    name = getattr(config, hf_transformers.ATTENTION_NAME, None)
+    """The language model's own choice of attention, even while one of ours stands in for it."""
+    name = getattr(config.get_text_config(), hf_transformers.ATTENTION_NAME, None)
     return next((own for own, ours in _NAMES.items() if ours == name), name)
 
 
@@ -150,8 +151,7 @@ def can_serve(model: PreTrainedModel) -> bool:
     config = model.config
     return (
         implementation_of(config) in _NAMES
-        and model.is_backend_compatible()
-        and config.get_text_config() is config
+        and (model.is_backend_compatible() or hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"))
         and not getattr(config, "reorder_and_upcast_attn", False)  # GPT-2 looks for the name "eager"
     )
 
@@ -174,6 +174,7 @@ def static_masks(
     inputs: dict[str, Any],
     layout: Mapping[str, Any] | None = None,
     takes_segments: bool = False,
+    mixers: Sequence[Mixer] = (),
 ) -> Iterator[dict[str, Any]]:
     """Yield the inputs with which to call the model. `layout` is the whole batch, with what `unpad` added to it."""
     input_ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
@@ -199,7 +200,10 @@ def static_masks(
     token = _batch.set(_Batch(mask is not None, documents, segments, our_kernels, takes_segments))
     try:
         with contextlib.ExitStack() as until_return:
-            (scope or until_return).enter_context(swapped([(model.config, hf_transformers.ATTENTION_NAME, name)]))
+            config = model.config.get_text_config()
+            (scope or until_return).enter_context(swapped([(config, hf_transformers.ATTENTION_NAME, name)]))
+            if layout is not None and "to_rows" in layout:
+                until_return.enter_context(swapped(on_rows(mixers, layout["to_rows"], layout["from_rows"])))
             # Given no mask, transformers reads position_ids from the device to look for packing.
             yield {**inputs, "attention_mask": torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask}
     finally:

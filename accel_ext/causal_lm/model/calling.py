@@ -120,6 +120,8 @@ class Model(NamedTuple):
         capabilities = self.capabilities
         joining = (
             self.can_pack(),
+            bool(capabilities.mixers),
+            capabilities.ignores_text_types,
             capabilities.keeps_fully_masked,
             capabilities.counts_positions,
             self.window,
@@ -189,6 +191,10 @@ class Model(NamedTuple):
         takes_it = "skip_logits" in _forward_arguments(getattr(forward, "__func__", forward))
         return {"skip_logits": False} if takes_it else {}
 
+    def _is_text(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether a multimodal wrapper is given text alone. It has masks of its own for anything else."""
+        return self._config is self.inner.config or inputs.keys() <= {*_ALWAYS_PASSED, *_UNNAMED}
+
     @contextlib.contextmanager
     def masks_for(self, batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """Yield the arguments with which to call the model."""
@@ -197,19 +203,19 @@ class Model(NamedTuple):
         is_usual = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
         # transformers' own masks look for packed documents only when they are given no attention_mask.
         needs_ours = "position_ids" in inputs and (mask is not None or not capabilities.own_masks_separate)
-        static = capabilities.static_masks and is_usual and "is_causal" not in inputs
+        static = capabilities.static_masks and is_usual and "is_causal" not in inputs and self._is_text(inputs)
         static = static and (fast_paths.use(FastPath.MASKS) or needs_ours or "segment_offsets" in batch)
-        separates = capabilities.separates_documents and (static or mask is None)
+        separates = capabilities.separates_documents if static else capabilities.own_masks_separate and mask is None
         separates = separates and inputs["input_ids"].shape[1] <= capabilities.longest_packed_row
         # Given a collator's offsets, a recurrent layer keeps the documents apart itself.
-        is_safe = separates or IS_UNPACKED in batch or not inputs.keys().isdisjoint(OFFSETS)
+        is_safe = separates or IS_UNPACKED in batch or "to_rows" in batch or not inputs.keys().isdisjoint(OFFSETS)
         if "position_ids" in inputs and self.inner is not None and is_usual and not is_safe:
             _refuse_leaky_packing(inputs, self.inner)
         # The kernel for segments draws other dropout masks, and a hook would see the segments in place of a mask.
         takes_segments = capabilities.runs_padding_free and not (
             capabilities.has_users_code or masks.has_dropout(self._config)
         )
-        scope = masks.static_masks(self.inner, inputs, batch, takes_segments) if static else None
+        scope = masks.static_masks(self.inner, inputs, batch, takes_segments, capabilities.mixers) if static else None
         with scope or contextlib.nullcontext(inputs) as arguments:
             yield arguments | self._always_with_a_head
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from accel_ext._private import torch_nn, torch_ops
 from accel_ext._swap import swapped
 from accel_ext.capture.watch.user_code import is_users
-from accel_ext.causal_lm.attention import masks, varlen
+from accel_ext.causal_lm.attention import masks, mixers, varlen
+from accel_ext.causal_lm.attention.mixers import Mixer
 from accel_ext.causal_lm.head.chunked import LogitRule
 from accel_ext.causal_lm.head.intercept import HeadCall, intercepted, no_logits
+from accel_ext.check.sample import TOKEN_TYPES
 from accel_ext.fast_paths import Selection, selected
 from accel_ext.precision.layers.quantised import without_repacking
 from accel_ext.step.context import running
@@ -39,6 +42,8 @@ class Capabilities:
     separates_documents: bool
     longest_packed_row: float = math.inf  # in tokens
     runs_padding_free: bool = False  # its examples can share one row, through `varlen`
+    mixers: tuple[Mixer, ...] = ()  # the layers that need rows even then
+    ignores_text_types: bool = False  # token types of 0, which mark text, can be left out
     keeps_fully_masked: bool = False  # even a padding token that attends to nothing keeps its result there
     counts_positions: bool = False  # given no positions, it counts real tokens and not columns
     only_labels_count: bool = True  # its loss is the labels' cross-entropy, and nothing is added to that
@@ -128,12 +133,18 @@ def _separates_documents(root: nn.Module, model: PreTrainedModel, ids: Tensor, s
         return _logits(root, model, static, input_ids=torch.cat(documents, dim=1), position_ids=positions)
 
     usual, other_neighbour = (packed(x, second)[:, _FIRST_DOCUMENT:] for x in (first, second[:, :_FIRST_DOCUMENT]))
-    # Experts see other batches of tokens in the two runs, which rounds differently.
-    tolerance = 1e-5 if not hasattr(model.config, "num_experts_per_tok") or model.dtype == torch.float32 else 2e-2
-    if not torch.allclose(usual, other_neighbour, rtol=tolerance, atol=tolerance, equal_nan=True):
+    if not _is_unmoved(model, usual, other_neighbour):
         return False
     # In another place, attention adds in another order. The median passes over a token that a router then sent astray.
     return not _errors(packed(second, first)[:, :-_FIRST_DOCUMENT], usual).median() > tolerated
+
+
+def _is_unmoved(model: PreTrainedModel, found: Tensor, expected: Tensor) -> bool:
+    """Whether these logits are the same, when only another document's tokens were changed."""
+    # Experts see other batches of tokens in the two runs, which rounds differently.
+    has_experts = hasattr(model.config.get_text_config(), "num_experts_per_tok")
+    tolerance = 2e-2 if has_experts and model.dtype != torch.float32 else 1e-5
+    return torch.allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
@@ -164,6 +175,39 @@ def _joining(root: nn.Module, model: PreTrainedModel, ids: Tensor, tolerated: fl
         "keeps_fully_masked": joins and not counts and bool(errors[0] <= tolerated),
         "counts_positions": counts,
     }
+
+
+def _joining_with_mixers(root: nn.Module, model: PreTrainedModel, ids: Tensor, tolerated: float) -> dict[str, Any]:
+    """Two rows that are padded on the right, and their tokens in a padding-free row, from which the mixers get rows."""
+    if not (found := mixers.find(model)):
+        return {}
+    places, width = torch.arange(_TOKENS, device=ids.device), _TOKENS - _FIRST_DOCUMENT
+    to_rows = torch.stack([places[:width], places[_FIRST_DOCUMENT:]])
+    from_rows = torch.cat([places[:_FIRST_DOCUMENT], width + places[:width]])
+    offsets = torch.tensor([0, _FIRST_DOCUMENT, _TOKENS, _TOKENS], dtype=torch.int32, device=ids.device)
+    layout = {"segment_offsets": offsets, "longest_segment": places.bool(), "to_rows": to_rows, "from_rows": from_rows}
+
+    def packed(ids: Tensor) -> Tensor:
+        with masks.static_masks(model, {"input_ids": ids}, layout, mixers=found) as arguments:
+            return root(**arguments, position_ids=from_rows[None] % width, use_cache=False).logits[0].float()
+
+    real = torch.stack([places[:width] < _FIRST_DOCUMENT, places[:width] < width])
+    expected = _logits(root, model, False, input_ids=ids[0, to_rows], attention_mask=real.long())[real]
+    usual, other_neighbour = packed(ids), packed(torch.cat([ids[:, -_FIRST_DOCUMENT:], ids[:, _FIRST_DOCUMENT:]], 1))
+    is_apart = _is_unmoved(model, usual[_FIRST_DOCUMENT:], other_neighbour[_FIRST_DOCUMENT:])
+    joins = is_apart and _errors(usual, expected).median() <= tolerated
+    return {"runs_padding_free": True, "mixers": found} if joins else {}
+
+
+def _ignores_text_types(root: nn.Module, model: PreTrainedModel, ids: Tensor, rounding: float | None) -> bool:
+    """Whether a multimodal wrapper takes token types of 0 as it takes none. For PaliGemma they mark a prefix."""
+    names = inspect.signature(type(model).forward).parameters.keys() & TOKEN_TYPES
+    if not names or model.config.get_text_config() is model.config:
+        return False
+    with swapped([(model, "training", True), (model.base_model, "training", True)]):  # Some then insist on the types.
+        without = _logits(root, model, False, input_ids=ids)
+        given = [_logits(root, model, False, input_ids=ids, **{name: torch.zeros_like(ids)}) for name in names]
+    return all(_errors(logits, without).max() <= (rounding or 1e-5) for logits in given)
 
 
 def _compute_dtype(root: nn.Module, model: PreTrainedModel, ids: Tensor) -> torch.dtype:
@@ -231,7 +275,7 @@ def _attempt(probe: Any, *args: Any) -> Any:
 def probe(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capabilities:
     """Find the model's capabilities. `model` is the transformers model inside `root`. The user's hooks do not run."""
     if not torch_ops.has_values(next(model.parameters())):  # a memory plan, where only the shapes matter
-        return Capabilities(_candidate_rules(model)[-1], "", masks.can_serve(model), True)
+        return Capabilities(_candidate_rules(model)[-1], "", masks.can_serve(model), True, own_masks_separate=True)
     with leaving_no_trace(root, device):
         ids = (torch.arange(_TOKENS, device=device) * 7 + 5).unsqueeze(0) % model.config.get_text_config().vocab_size
         rule, why_not = _attempt(_find_rule, root, model, ids) or (None, "its output projection cannot be taken over")
@@ -243,9 +287,11 @@ def probe(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capa
             static = masks.can_serve(model) and bool(_attempt(_masks_agree, root, model, ids, rounding))
             separates = bool(_attempt(_separates_documents, root, model, ids, static, tolerated))
             by_itself = separates and (not static or _attempt(_separates_documents, root, model, ids, False, tolerated))
-            may_join = static and separates and longest == math.inf and masks.implementation_of(config) == "sdpa"
+            may_join = static and longest == math.inf and masks.implementation_of(config) == "sdpa"
             may_join = may_join and device.type in ("cpu", "cuda") and _attempt(_kernel_works, config, dtype, device)
-            joining = (may_join and _attempt(_joining, root, model, ids, tolerated)) or {}
+            join = _joining if separates else _joining_with_mixers
+            joining = (may_join and _attempt(join, root, model, ids, tolerated)) or {}
+            ignores_types = static and _attempt(_ignores_text_types, root, model, ids, rounding)
         causal = bool(joining.get("runs_padding_free")) or bool(_attempt(_is_causal, root, model, ids))
         real = (torch.arange(_TOKENS, device=device) >= _FIRST_DOCUMENT).long()[None]
         fully_masked = bool(_attempt(functools.partial(_is_causal, attention_mask=real), root, model, ids))
@@ -261,5 +307,6 @@ def probe(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capa
             fully_masked_is_causal=fully_masked,
             dtype=dtype,
             own_masks_separate=bool(by_itself),
+            ignores_text_types=bool(ignores_types),
             **joining,
         )

@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from accel_ext import fast_paths
 from accel_ext.capture.inputs import Layout, Ragged, Unpadded, bucket_size, layout_of
 from accel_ext.causal_lm.model.calling import IS_A_SAMPLE, IS_UNPACKED, Model, inspect_model
-from accel_ext.check.sample import IGNORED, OFFSETS, labels_of
+from accel_ext.check.sample import IGNORED, OFFSETS, TOKEN_TYPES, labels_of
 from accel_ext.fast_paths import FastPath
 
 from . import prefixes
 from .packing import STALE, is_per_token, on_device_of, packed, packed_with_shared_prefixes
 from .rows import Rows, label_places
 
-# The other inputs that run along the tokens. An encoder's states may have the same length by chance.
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _TINY = 64  # positions, below which a batch of a fixed shape has nothing to gain
 _WORTH_IT = 0.75  # a batch of a fixed shape is changed only if that leaves at most this share of the work
 _BLOCK = 128
@@ -37,7 +35,7 @@ def unpad(model: nn.Module, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     step = accelerator.make_step(my_loss, model, optimizer, prepare_batch=unpad)
     ```
 
-    Where packing would change the result, as with recurrent layers, the model runs on rows of a few lengths.
+    Where packing would change the result, as with eager attention, the model runs on rows of a few lengths.
     """
     if (known := _model_for(model, batch)) is None:
         return batch
@@ -99,15 +97,21 @@ def _model_for(module: nn.Module, batch: Mapping[str, Any]) -> Model | None:
     return model if is_plain else None
 
 
-def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> Rows:
-    """Bring the batch to the host in one read. A check hides most labels, and still needs training's layout."""
+def _read(batch: Mapping[str, Any], all_labels: Tensor, keeps_tails: bool) -> tuple[Rows, list[str]]:
+    """Bring the batch to the host in one read. Returns it, and the names of its token types that are all 0.
+
+    A check hides most labels, and still needs training's layout.
+    """
     names = [name for name in ("input_ids", "labels", "attention_mask", "position_ids") if batch.get(name) is not None]
     labels = batch["labels"]
+    types = [name for name in TOKEN_TYPES if getattr(batch.get(name), "shape", None) == labels.shape]
+    names += types
     given = {**batch, "labels": labels if labels is all_labels else torch.where(labels == IGNORED, all_labels, labels)}
     stacked = torch.stack([given[name].long().expand_as(batch["labels"]) for name in names])
     values = dict(zip(names, stacked.numpy(force=True), strict=True))
     mask = values["attention_mask"] != 0 if "attention_mask" in values else None
-    return Rows(values["input_ids"], values["labels"], mask, values.get("position_ids"), keeps_tails)
+    rows = Rows(values["input_ids"], values["labels"], mask, values.get("position_ids"), keeps_tails)
+    return rows, [name for name in types if not values[name].any()]
 
 
 def _has_little_to_gain(ids: Tensor, labels: Tensor) -> bool:
@@ -129,10 +133,12 @@ def _inner(
     """Build the batch that the model runs on. `keeps_places` adds where each token and each example went."""
     fast_paths.use(FastPath.UNPAD)
     sample = model.sampled(batch)
-    rows = _read(sample, batch["labels"], model.counts_tokens)
+    rows, text_types = _read(sample, batch["labels"], model.counts_tokens)
     own = {name: sample[name] for name in ("labels", IS_A_SAMPLE) if name in sample}
     # Through a view, so that the inner batch does not hold the tensor that holds it.
     result = {**(more or {}), **model.inputs(batch), **own, "input_ids": batch["input_ids"][:]}
+    if model.capabilities.ignores_text_types:
+        result = {name: value for name, value in result.items() if name not in text_types}
     if "position_ids" in result and not (model.capabilities.separates_documents or rows.is_packed):
         result[IS_UNPACKED] = True  # or the loss would read the positions from the device, to refuse packed rows
     return _without_padding(model, result, rows, keeps_places, may_share)
@@ -145,7 +151,8 @@ def _without_padding(
     has_mask, has_positions = (name in inputs for name in ("attention_mask", "position_ids"))
     others = [name for name in inputs if name not in ("input_ids", "position_ids", *STALE)]
     may_reshape = (
-        all(name in _TOKEN_TYPES and is_per_token(inputs[name], ids) for name in others)
+        # An encoder's states may have the length of the tokens by chance.
+        all(name in TOKEN_TYPES and is_per_token(inputs[name], ids) for name in others)
         and ids.shape[1] <= model.longest_unaffected_row
         and capabilities.is_causal
         and not model.acts_on_whole_rows
@@ -156,6 +163,7 @@ def _without_padding(
         and not others  # token types can open a prefix to attention in both directions
         and rows.can_be_packed(model.window < ids.shape[1])
         and (capabilities.keeps_fully_masked or not rows.fully_masked.any())
+        and (not capabilities.mixers or (rows.are_padded_on_the_right and inputs.keys().isdisjoint(OFFSETS)))
     )
     if may_pack and may_share and (shared := packed_with_shared_prefixes(model, result, rows, keeps_places)):
         return shared

@@ -61,6 +61,18 @@ def _segments(model: Model, ends: Indices, size: int, longest: int) -> Entries:
     }
 
 
+def _for_mixers(model: Model, rows: Rows, size: int, tree: prefixes.Tree | None = None) -> Entries:
+    """Describe the rows that a hybrid's mixers run on. Their padding repeats other tokens, and has no effect."""
+    if not model.capabilities.mixers:
+        return {}
+    row, column = np.nonzero(rows.kept)
+    width = bucket_size(int(column.max(initial=0)) + 1)
+    places, to_rows = row * width + column, np.arange(len(rows.kept) * width) % size
+    to_rows[places] = np.arange(len(places)) if tree is None else tree.to_all
+    from_rows = places if tree is None else places[tree.to_distinct]
+    return {"to_rows": to_rows.reshape(-1, width), "from_rows": _filled(from_rows, size)}
+
+
 def packed(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
     """Return the batch as one row of its kept tokens, and filler."""
     ids, kept = batch["input_ids"], np.flatnonzero(rows.kept)
@@ -85,6 +97,7 @@ def packed(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) 
         "position_ids": in_the_row(rows.position_ids(model.capabilities.counts_positions)),
         "label_places": label_places(labelled),
         **_segments(model, rows.segment_ends(), size, size),
+        **_for_mixers(model, rows, size),
     }
     if rows.fully_masked.any():
         layout["fully_masked_tokens"] = in_the_row(rows.fully_masked)
@@ -127,6 +140,7 @@ def packed_with_shared_prefixes(model: Model, batch: dict[str, Any], rows: Rows,
         "label_places": _filled(places, head),
         "label_targets": _filled(targets, head, IGNORED),
         **_segments(model, ends, whole, size),
+        **_for_mixers(model, rows, size, tree),
         **(_origins(rows, whole) if keeps_places else {}),
     }
     result = Ragged(size, {name: value for name, value in batch.items() if name not in STALE})

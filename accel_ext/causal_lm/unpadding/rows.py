@@ -77,6 +77,13 @@ class Rows:
         holes = ~self.real & after_real & self._is_followed_by(self.real)
         return not ((self.fully_masked & after_real).any() or (holes & (self.kept | has_window)).any())
 
+    @property
+    def are_padded_on_the_right(self) -> bool:
+        """Whether each row is one document, which begins in the first column and has no gap."""
+        is_first = self._documents == self._documents[:, :1]
+        has_no_gap = all((flags[:, 1:] <= flags[:, :-1]).all() for flags in (self.kept, self.real))
+        return has_no_gap and bool(is_first[self.kept].all()) and not self.fully_masked.any()
+
     def segment_ends(self) -> Indices:
         """Among the kept tokens: where each run that attends to itself ends. A padding token is a run of its own."""
         documents, real = self._documents[self.kept], self.real[self.kept]

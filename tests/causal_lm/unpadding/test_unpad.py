@@ -1,5 +1,7 @@
 """An unpadded batch has the loss and the gradients that the model itself gives for the padded one."""
 
+import itertools
+
 import peft
 import pytest
 import torch
@@ -85,8 +87,10 @@ def test_positions_that_count_real_tokens(kind):
     assert_same_loss(transformers.OPTForCausalLM(config), batch_of(kind))
 
 
-@pytest.mark.parametrize("kind", ["right", "left", "left, first token labelled", "no mask"])
-@pytest.mark.parametrize("family", [*CARRY_STATE, "eager"])
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("eager", "right"), ("eager", "no mask"), *itertools.product([*CARRY_STATE, "eager"], KINDS[1:3])],
+)
 def test_models_that_cannot_be_joined_keep_their_rows(family, kind):
     model = tiny_lm(attn_implementation="eager") if family == "eager" else tiny_lm(family, **CARRY_STATE[family])
     rows, tokens = assert_same_loss(model, batch_of(kind))["input_ids"].shape
@@ -245,7 +249,7 @@ def test_a_new_size_costs_a_capture_and_no_compile(family, mode, loss_fn, induct
         ragged_batches(30, device),
     )
     losses, _ = plain_loop(own_loss, reference, torch.optim.SGD(reference.parameters(), 0.1), batches)
-    if family == "mistral":
+    if family in ("mistral", "lfm2"):
         enable_activation_checkpointing(model)
     step = make_step(model, mode, loss_fn, device, None if loss_fn is causal_lm_loss else unpad, inductor=inductor)
     ours, compiles = [step(batches[0]).loss.item()], step.stats.compiles
