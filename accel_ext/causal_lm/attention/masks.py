@@ -60,9 +60,12 @@ def _boolean_mask(**arguments: Any) -> Tensor:
 def _mask_for_sdpa(**arguments: Any) -> Tensor | Segments | None:
     if (batch := _batch.get(None)) is None:  # the user's loss has gone on to call the model itself
         return sdpa_mask(**arguments)
+    is_plain = arguments.get("allow_is_causal_skip", True)  # The model has laid no rule of its own over the mask.
+    if batch.segments is not None and not is_plain:  # The probe meets this, and then no rows are joined.
+        raise TypeError("attention over padding-free rows takes no mask but a causal one, with or without a window")
     if batch.segments is not None and batch.keeps_our_kernels:
         return batch.segments._replace(window=arguments.get("local_size"))
-    if batch.segments is not None or batch.is_padded or not arguments.get("allow_is_causal_skip", True):
+    if batch.segments is not None or batch.is_padded or not is_plain:
         return _boolean_mask(**arguments)
     rows, tokens, window = arguments["batch_size"], arguments["kv_length"], arguments.get("local_size")
     if batch.documents is None and (window is None or tokens <= window):

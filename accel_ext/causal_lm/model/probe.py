@@ -223,6 +223,8 @@ def _compute_dtype(root: nn.Module, model: PreTrainedModel, ids: Tensor) -> torc
 
 
 def _kernel_works(config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> bool:
+    if getattr(config, "is_heterogeneous", False):  # Gemma 4's heads have two widths.
+        return all(_kernel_works(layer, dtype, device) for layer in config.per_layer_config)
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return varlen.works(heads, getattr(config, "num_key_value_heads", None) or heads, width, dtype, device)

@@ -1,5 +1,7 @@
 """Hybrid models and multimodal wrappers lose their padding, and keep the result of the padded batch."""
 
+import functools
+
 import peft
 import pytest
 import torch
@@ -79,6 +81,19 @@ def test_a_model_with_a_mixer_that_was_not_found_keeps_its_rows(monkeypatch):
     monkeypatch.setattr(mixers, "find", lambda model: find(model)[1:])
     model = model_of("lfm2", num_hidden_layers=3, layer_types=["conv", "conv", "full_attention"])
     assert len(assert_same_loss(model, batch_of("right"))["input_ids"]) == 4
+
+
+def test_a_rule_that_a_model_lays_over_its_mask_is_kept(monkeypatch):
+    """The first token is seen from outside the window, which the probe's few tokens hardly show."""
+    module = transformers.models.mistral.modeling_mistral
+    create = functools.partial(module.create_sliding_window_causal_mask, or_mask_function=lambda b, h, q, key: key == 0)
+    monkeypatch.setattr(module, "create_sliding_window_causal_mask", create)
+    assert_same_loss(tiny_lm("mistral", sliding_window=6, initializer_range=0.1), batch_of("right"))
+
+
+def test_layers_may_have_heads_of_different_widths():
+    shape = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
+    assert "segment_offsets" in assert_same_loss(tiny_lm("gemma4_text", sliding_window=6, **shape), batch_of("left"))
 
 
 def test_token_types_are_left_out_only_where_they_say_nothing():
