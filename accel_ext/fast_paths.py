@@ -14,6 +14,7 @@ class FastPath(StrEnum):
     COMPILE = "compilation"
     CAPTURE = "graph capture"
     SHARED_PREFIXES = "shared prefixes"
+    LAST_MLP = "the shortened last block"
     UNPAD = "unpadding"
     MASKS = "static attention masks"
     CHUNKED_HEAD = "the chunked head"

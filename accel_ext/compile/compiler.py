@@ -18,14 +18,13 @@ from accel_ext.capture.audit import location
 from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.capture.inputs import Ragged
 from accel_ext.errors import CaptureError, in_one_line
-from accel_ext.precision.layers.quantised import is_packed
 from accel_ext.types import StepStats
 
 from . import reachable_weights
 from .linear_pass import HandleOf, Rewritten
 from .modes import backend_of, resolve_modes
 from .regions import has_repeated_blocks, regions_of
-from .transformers_patches import without_unused_cache
+from .transformers_patches import with_traceable_dora, without_unused_cache
 
 _serial = itertools.count()
 Forward = Callable[..., Any]
@@ -159,19 +158,19 @@ class Compiler:
         swaps: dict[nn.Module, Callable[..., Any]] = {}
         self.region_counts = {}
         for model in filter(has_repeated_blocks, models):
-            for region in regions_of(model):
-                kind = type(region)
+            regions = regions_of(model)
+            for region, kind in zip(regions, kinds := list(map(type, regions)), strict=True):
                 if region not in swaps:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
                 where = location.of_function(kind.forward)
                 key = kind, handle_of is None, self.is_on_the_side
                 entry = self._entry(key, kind.__name__, where, self._plugin.dynamic, build)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
-                if any(map(is_packed, region.parameters())) and any(p.requires_grad for p in region.parameters()):
+                if kinds.count(kind) > 1 and any(p.requires_grad for p in region.parameters()):
                     swaps[region] = functools.partial(_with_input_gradient, swaps[region])
             # Traced from the loss, the model's loop would unroll into one graph of every block.
             swaps.setdefault(model, without_unused_cache(model, model.forward, captured))
-        return [
+        return with_traceable_dora() + [
             (
                 module,
                 "forward",

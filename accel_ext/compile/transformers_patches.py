@@ -1,4 +1,4 @@
-"""Temporary changes that let transformers' models be compiled and captured. This does not import transformers."""
+"""Temporary changes that let transformers' and peft's models be compiled and captured. This imports neither."""
 
 import contextlib
 import sys
@@ -31,6 +31,19 @@ def without_unused_cache(model: nn.Module, forward: Callable[..., Any], captured
         return forward(*args, **kwargs)
 
     return call
+
+
+def with_traceable_dora() -> list[Swap]:
+    """Return a swap under which DoRA gets a plain weight without peft's test of its type, which Dynamo cannot trace."""
+    dora = sys.modules.get("peft.tuners.lora.dora")
+    if (dequantise := getattr(dora, "dequantize_module_weight", None)) is None:
+        return []
+
+    def weight_of(module: nn.Module) -> Any:
+        is_plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter
+        return module.weight if is_plain else dequantise(module)
+
+    return [(dora, "dequantize_module_weight", weight_of)]
 
 
 def without_host_reads(modules: Sequence[nn.Module]) -> list[Swap]:

@@ -25,8 +25,8 @@ def step_for(model, mode="compile", loss=causal_lm_loss, device="cpu", **options
     return accelerator.make_step(loss, *accelerator.prepare(model, sgd(model)), **MODES[mode])
 
 
-def lora():
-    config = peft.LoraConfig(r=2, lora_alpha=0.5, target_modules="all-linear", init_lora_weights=False)
+def lora(**options):
+    config = peft.LoraConfig(r=2, lora_alpha=0.5, target_modules="all-linear", init_lora_weights=False, **options)
     return peft.get_peft_model(tiny_lm(), config)
 
 
@@ -72,6 +72,17 @@ def test_fewer_products_give_a_plain_loops_weights(make, mode, accumulation, sav
         assert products(operators(eager, batches[0])) - products(ours) >= saved
         matrices = {tuple(p.shape) for p in model.parameters() if p.ndim == 2 and p.requires_grad}
         assert not [key for key in ours if key[0] == "add_" and key[1] in matrices]
+
+
+def test_adapted_blocks_share_one_whole_graph(device):
+    """DoRA does all that LoRA does. The first block of a frozen base is the only one whose input needs no gradient."""
+    model, reference, batches = lora(use_dora=True), lora(use_dora=True).to(device), token_batches(3, device=device)
+    step = step_for(model, device=device)
+    for batch in batches:
+        step(batch)
+    plain_loop(own_loss, reference, sgd(reference), batches)
+    assert_same(model, reference, 1e-5)
+    assert "Graph break" not in step.explain() and "Recompile" not in step.explain()
 
 
 def test_nothing_is_cleared_that_a_product_overwrites_and_an_overflow_does_not_last(device):

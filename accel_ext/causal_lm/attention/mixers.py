@@ -5,18 +5,14 @@ gathered into one row for each example, padded on the right, and its output is g
 it, which are most of its work, do the reverse and see no padding either.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from accel_ext._private import hf_transformers, torch_dynamo
-from accel_ext._swap import Swap, swapped
-
-Forward = Callable[..., Any]
+from accel_ext._private import torch_dynamo
+from accel_ext._swap import Swap
+from accel_ext.causal_lm.recompute import Forward, changeable_blocks, in_both_passes
 
 
 class Mixer(NamedTuple):
@@ -33,12 +29,9 @@ def _is_linear(module: nn.Module) -> bool:
 
 def find(model: nn.Module) -> tuple[Mixer, ...]:
     """Find the parts of the model's blocks that have a convolution. The probe tells whether nothing else mixes."""
-    if any(map(hf_transformers.is_checkpoint_wrapper, model.modules())):  # We could not reach its second run.
-        return ()
     return tuple(
         Mixer(block, layer, tuple(filter(_is_linear, layer.children())))
-        for block in model.modules()
-        if isinstance(block, GradientCheckpointingLayer)
+        for block in changeable_blocks(model)
         for layer in block.children()
         if any(isinstance(part, nn.Conv1d) for part in layer.children())
     )
@@ -76,32 +69,17 @@ def _projecting(forward: Forward, to_rows: Tensor, from_rows: Tensor) -> Forward
     return project
 
 
-def _checkpointing(checkpoint: Forward, swaps: list[Swap]) -> Forward:
-    def with_swaps(forward: Forward, *args: Any) -> Any:
-        if torch.compiler.is_compiling():  # The swaps are in place, and backward runs what is traced now.
-            return forward(*args)
-        with swapped(swaps):
-            return forward(*args)
-
-    return lambda forward, *args: checkpoint(partial(with_swaps, forward), *args)
-
-
 def on_rows(mixers: Sequence[Mixer], to_rows: Tensor, from_rows: Tensor) -> list[Swap]:
-    """Return the swaps for one forward pass. A block that is recomputed in backward makes them again.
+    """Return the swaps for one forward pass.
 
     `to_rows` is `[examples, width]`, and has the index of each token in the padding-free row. `from_rows` has, for each
     token of that row, its flat index in the rows.
     """
     torch_dynamo.mark_rows_dynamic(from_rows)
     torch_dynamo.mark_length_dynamic(to_rows, to_rows.shape[1])
-    swaps: list[Swap] = []
     of_blocks: dict[nn.Module, list[Swap]] = {}
     for block, layer, projections in mixers:
         own = of_blocks.setdefault(block, [])
         own += [(layer, "forward", _mixing(layer.forward, to_rows, from_rows))]
         own += [(each, "forward", _projecting(each.forward, to_rows, from_rows)) for each in projections]
-    for block, own in of_blocks.items():
-        swaps += own
-        if (checkpoint := vars(block).get(hf_transformers.CHECKPOINT_FUNCTION)) is not None:
-            swaps.append((block, hf_transformers.CHECKPOINT_FUNCTION, _checkpointing(checkpoint, own)))
-    return swaps
+    return [swap for block, own in of_blocks.items() for swap in in_both_passes(block, own)]

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from accel_ext import fast_paths
 from accel_ext._private import torch_nn
+from accel_ext._swap import Swap, swapped
 from accel_ext.capture.inputs import Ragged
 from accel_ext.causal_lm.attention import masks, varlen
 from accel_ext.causal_lm.head.chunked import Head
@@ -219,6 +220,16 @@ class Model(NamedTuple):
         with scope or contextlib.nullcontext(inputs) as arguments:
             yield arguments | self._always_with_a_head
 
+    def _shortened_last_block(self, batch: Mapping[str, Any]) -> list[Swap]:
+        """Return the swaps under which the last MLP runs only at the labels, if that is exact and saves work."""
+        mlp, places, step = self.capabilities.last_mlp, batch.get("label_places"), current_step.get()
+        if mlp is None or places is None or len(places) >= batch["input_ids"].numel():
+            return []
+        is_compiled = step is not None and step.compile is not None  # That block would need a graph of its own.
+        if is_compiled or self.capabilities.has_users_code or draws_noise(self.root):
+            return []
+        return mlp.only_at(places) if fast_paths.use(FastPath.LAST_MLP) else []
+
     def with_head_replaced(self, batch: Mapping[str, Any], loss: Callable[[Tensor, Head], Tensor]) -> Tensor:
         """Run the model with `loss(hidden_states, head)` in place of its head and its cross-entropy.
 
@@ -249,7 +260,11 @@ class Model(NamedTuple):
             return loss(hidden, head).clone()  # a model may add its auxiliary loss in place
 
         # A compile wrapper from `prepare` would trace the swapped-in functions anew on every call.
-        with self.masks_for(batch) as arguments, intercepted(self.inner, no_logits, loss_function):
+        with (
+            self.masks_for(batch) as arguments,
+            intercepted(self.inner, no_logits, loss_function),
+            swapped(self._shortened_last_block(batch)),
+        ):
             model = torch_nn.without_compile_wrapper(self.given)
             return model(**arguments, labels=batch["labels"], use_cache=False, return_dict=True).loss
 

@@ -18,8 +18,10 @@ from accel_ext._swap import swapped
 from accel_ext.capture.watch.user_code import is_users
 from accel_ext.causal_lm.attention import masks, mixers, varlen
 from accel_ext.causal_lm.attention.mixers import Mixer
+from accel_ext.causal_lm.head import last_mlp
 from accel_ext.causal_lm.head.chunked import LogitRule
 from accel_ext.causal_lm.head.intercept import HeadCall, intercepted, no_logits
+from accel_ext.causal_lm.head.last_mlp import LastMlp
 from accel_ext.check.sample import TOKEN_TYPES
 from accel_ext.fast_paths import Selection, selected
 from accel_ext.precision.layers.quantised import without_repacking
@@ -44,6 +46,7 @@ class Capabilities:
     runs_padding_free: bool = False  # its examples can share one row, through `varlen`
     mixers: tuple[Mixer, ...] = ()  # the layers that need rows even then
     ignores_text_types: bool = False  # token types of 0, which mark text, can be left out
+    last_mlp: LastMlp | None = None  # if it needs to run only where a label is predicted
     keeps_fully_masked: bool = False  # even a padding token that attends to nothing keeps its result there
     counts_positions: bool = False  # given no positions, it counts real tokens and not columns
     only_labels_count: bool = True  # its loss is the labels' cross-entropy, and nothing is added to that
@@ -210,6 +213,22 @@ def _ignores_text_types(root: nn.Module, model: PreTrainedModel, ids: Tensor, ro
     return all(_errors(logits, without).max() <= (rounding or 1e-5) for logits in given)
 
 
+def _last_mlp(root: nn.Module, model: PreTrainedModel, ids: Tensor, tolerated: float) -> LastMlp | None:
+    """The last MLP, if it can run on some tokens alone. Its other outputs are made NaN, which any reader passes on."""
+    if (found := last_mlp.find(model.get_decoder())) is None:
+        return None
+    is_skipped, calls = torch.arange(_TOKENS, device=ids.device) % 3 != 1, []
+
+    def spoil(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        calls.append(module)
+        return output.masked_fill(is_skipped[:, None].to(output.device), math.nan)
+
+    expected = _logits(root, model, False, input_ids=ids)[0, ~is_skipped]
+    with swapped(found.only_at((~is_skipped).nonzero()[:, 0])), found.layer.register_forward_hook(spoil):
+        logits = _logits(root, model, False, input_ids=ids)[0, ~is_skipped]
+    return found if len(calls) == 1 and _errors(logits, expected).max() <= tolerated else None
+
+
 def _compute_dtype(root: nn.Module, model: PreTrainedModel, ids: Tensor) -> torch.dtype:
     """A prepared model turns autocast on inside its own forward, so it is asked there."""
     kind, found = ids.device.type, []
@@ -309,6 +328,7 @@ def probe(root: nn.Module, model: PreTrainedModel, device: torch.device) -> Capa
             fully_masked_is_causal=fully_masked,
             dtype=dtype,
             own_masks_separate=bool(by_itself),
+            last_mlp=_attempt(_last_mlp, root, model, ids, tolerated) if plain else None,
             ignores_text_types=bool(ignores_types),
             **joining,
         )
