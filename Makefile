@@ -10,7 +10,7 @@ CORE_TESTS := tests/test_five_problems.py tests/test_private_apis.py tests/causa
 CORE_TESTS += tests/optim/test_optimizers.py tests/optim/test_stock_loop.py
 CORE_TESTS += tests/trainers/test_trl.py
 # These spend their time in torch's compiler, which is the same there as in `make test`.
-CORE_TESTS += -k 'not (test_compiled_ or an_inductor_graph or test_resume_is_bit_exact and (compile or both) or mistral-compile)'
+CORE_TESTS += -k 'not (test_compiled_ or an_inductor_graph or test_resume_is_bit_exact and both or mistral-compile or precomputed)'
 # Tiny models gain nothing from more threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 

@@ -23,7 +23,8 @@ from .contenders import ours
 from .workloads import WORKLOADS, Workload
 
 JOINED = "joined products"
-CHOICES = [*(str(path) for path in FastPath if path is not FastPath.CAPTURE), JOINED]
+# A step that is compiled and not captured uses neither of the two that are left out.
+CHOICES = [*(str(path) for path in FastPath if path not in (FastPath.CAPTURE, FastPath.LAST_MLP)), JOINED]
 
 
 def updater(work: Workload, without: str | None) -> Callable[[], object]:

@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-from accel_ext.compile.compiler import Compiler
+from tests import compiling
 from tests.support import reset_accelerate
 
 gc.set_threshold(10_000)  # tracing makes so many objects that the default of 700 slows it
@@ -29,21 +29,10 @@ def fresh_accelerate():
 
 
 @pytest.fixture(autouse=True)
-def quick_updates(request, monkeypatch):
-    """The update's kernels are the same for every model, and `aot_eager` takes seconds over them each time.
-
-    So they run as Dynamo's graphs, except under Inductor and in the tests that are marked `traces_updates`.
-    """
-    if request.node.get_closest_marker("traces_updates"):
-        return
-    entry = Compiler._entry
-
-    def quick_entry(self, key, name, where, dynamic, build=None):
-        if self.backend == "aot_eager" and getattr(key, "__module__", "").startswith("accel_ext.optim."):
-            return entry(self, key, name, where, dynamic, lambda graph, _: graph.forward)
-        return entry(self, key, name, where, dynamic, build)
-
-    monkeypatch.setattr(Compiler, "_entry", quick_entry)
+def quick_compiles(request, monkeypatch):
+    compiling.reuse_traced_graphs(monkeypatch)
+    if not request.node.get_closest_marker("traces_updates"):
+        compiling.run_updates_as_dynamo_graphs(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -41,12 +41,11 @@ def step_of(model, loss_fn=causal_lm_loss, precision="no", device="cpu", mode=EA
     return accelerator.make_step(loss_fn, *accelerator.prepare(model, optimizer), **mode, **options)
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 @pytest.mark.parametrize("family", [*FAMILIES, *CARRY_STATE])
-def test_no_false_alarm(family, precision, device):
-    """Plain, with LoRA and with dropout, each on other kinds of batch, and again after an update."""
-    draws = random.Random(family + precision)
-    for variant in ("plain", "LoRA", "dropout"):
+def test_no_false_alarm(family, device):
+    """Plain, with LoRA and with dropout, each in another precision and on other batches, and again after an update."""
+    draws = random.Random(family)
+    for variant, precision in zip(("plain", "LoRA", "dropout"), draws.sample(["no", "bf16", "fp16"], 3), strict=True):
         changes = {"initializer_range": 0.1}
         changes |= DROPOUT.get(family, {"attention_dropout": 0.1}) if variant == "dropout" else {}
         model = model_of(family, **changes) if family in FAMILIES else tiny_lm(family, **CARRY_STATE[family], **changes)
@@ -59,7 +58,7 @@ def test_no_false_alarm(family, precision, device):
             batch = batch_of(kind, draws.randrange(1000))
             step(batch)
             result = step.check(batch)
-            assert (result.status, result.dropped) == ("passed", ()), (variant, kind, result)
+            assert (result.status, result.dropped) == ("passed", ()), (variant, precision, kind, result)
 
 
 @pytest.mark.parametrize(

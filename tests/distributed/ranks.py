@@ -21,6 +21,7 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.optim.buffers import flat
+from tests import compiling
 from tests.check import faults
 from tests.plain.test_changes import UsesOneSide
 from tests.quantised import quantised_lm, trainable, with_lora
@@ -420,8 +421,12 @@ def checks(suite, folder):
 def main():
     suite, folder = sys.argv[1], Path(sys.argv[2])
     rank, results = accelerator_on(DEVICE).process_index, {}
+    # Tracing is made quicker as in conftest.py.
+    compiling.reuse_traced_graphs(patch := pytest.MonkeyPatch())
+    compiling.run_updates_as_dynamo_graphs(patch)
+    gc.set_threshold(10_000)
     for name, check in checks(suite, folder).items():
-        gc.freeze()  # as in conftest.py
+        gc.freeze()
         try:
             check()
             results[name] = None

@@ -14,6 +14,9 @@ def main(folder):
     accelerator, model = Accelerator(), mlp()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
     step = accelerator.make_step(mse, model, optimizer)
+    if step._compiler is not None and accelerator.num_processes == 1:  # The run on two ranks builds real kernels.
+        assert step._compiler.backend == "inductor"
+        step._compiler.backend = "eager"
     for index, batch in enumerate(regression_batches(4, seed=accelerator.process_index)):
         if "--raise" in sys.argv and (index, accelerator.process_index) == (2, 1):
             raise RuntimeError("rank 1 gives up")

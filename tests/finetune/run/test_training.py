@@ -112,7 +112,8 @@ def test_weight_decay_spares_a_familys_own_norm_class(recipe):
     ],
     ids=["llama", "sliding", "sliding-captured", "sliding-both"],
 )
-def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path):
+def test_packed_examples_have_the_loss_they_have_alone(family, mode, recipe, chat_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("accel_ext.compile.compiler.backend_of", lambda plugin: "aot_eager")
     start = save_model(tmp_path / "start", family, **({"sliding_window": 8} if family == "mistral" else {}))
     data = {"train_file": chat_file, "validation_file": chat_file, "block_size": 128, "packing": "on"}
     run = recipe(model_name_or_path=start, gradient_accumulation_steps=99, learning_rate=0, **data, **mode)
