@@ -144,8 +144,8 @@ WORKLOADS |= {
     "smollm2-lora-cpu": Workload("smollm2", 1, 64, "no", 20, "cpu", lora=True),
     "smollm2-chat-cpu": Workload("smollm2", 8, 512, "no", 8, "cpu", chat=True, layers=4),
     "smollm2-full-chat-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", chat=True),
-    "smollm2-lora-chat-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", lora=True, chat=True),
-    "smollm2-lora-system-cpu": Workload("smollm2", 4, 512, "no", 4, "cpu", lora=True, chat=True, system=128),
+    "smollm2-lora-chat-cpu": Workload("smollm2", 4, 512, "no", 12, "cpu", lora=True, chat=True),
+    "smollm2-lora-system-cpu": Workload("smollm2", 4, 512, "no", 12, "cpu", lora=True, chat=True, system=128),
     "smollm2-bf16": Workload("smollm2", 1, 512, "bf16", 60),
     "smollm2-8k": Workload("smollm2", 8, 1024, "bf16", 30),  # the recipe's default batch
     "smollm2-fp16": Workload("smollm2", 1, 512, "fp16", 60),

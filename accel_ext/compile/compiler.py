@@ -159,7 +159,8 @@ class Compiler:
         self.region_counts = {}
         for model in filter(has_repeated_blocks, models):
             regions = regions_of(model)
-            for region, kind in zip(regions, kinds := list(map(type, regions)), strict=True):
+            kinds = [type(region) for region in regions]
+            for region, kind in zip(regions, kinds, strict=True):
                 if region not in swaps:
                     self.region_counts[kind.__name__] = self.region_counts.get(kind.__name__, 0) + 1
                 where = location.of_function(kind.forward)
