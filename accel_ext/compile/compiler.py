@@ -167,7 +167,8 @@ class Compiler:
                 key = kind, handle_of is None, self.is_on_the_side
                 entry = self._entry(key, kind.__name__, where, self._plugin.dynamic, build)
                 swaps[region] = functools.partial(self._guarded, entry, region.forward, False)
-                if kinds.count(kind) > 1 and any(p.requires_grad for p in region.parameters()):
+                is_adapted = len({p.requires_grad for p in region.parameters()}) == 2
+                if is_adapted and kinds.count(kind) > 1:
                     swaps[region] = functools.partial(_with_input_gradient, swaps[region])
             # Traced from the loss, the model's loop would unroll into one graph of every block.
             swaps.setdefault(model, without_unused_cache(model, model.forward, captured))

@@ -1,5 +1,6 @@
 """The last block's MLP runs only where a label is predicted, unless something could tell."""
 
+import peft
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -39,6 +40,13 @@ def test_a_hook_gets_every_output():
     model.model.layers[-1].register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
     assert_same_loss(model, short_replies())
     assert torch.equal(seen[0], seen[1])
+
+
+def test_activated_lora_gets_whole_rows():
+    batch = short_replies()
+    settings = {"target_modules": ["up_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(alora_invocation_tokens=batch["input_ids"][0, 59:61].tolist(), **settings)
+    assert_same_loss(peft.get_peft_model(tiny_lm(initializer_range=0.1), config), batch)
 
 
 def test_it_is_left_alone_when_attention_comes_after_it():

@@ -226,7 +226,7 @@ class Model(NamedTuple):
         if mlp is None or places is None or len(places) >= batch["input_ids"].numel():
             return []
         is_compiled = step is not None and step.compile is not None  # That block would need a graph of its own.
-        if is_compiled or self.capabilities.has_users_code or draws_noise(self.root):
+        if is_compiled or self.acts_on_whole_rows or draws_noise(self.root):
             return []
         return mlp.only_at(places) if fast_paths.use(FastPath.LAST_MLP) else []
 
