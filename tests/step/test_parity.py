@@ -90,7 +90,7 @@ def test_twenty_captured_steps_equal_eager(family, precision, checkpointing, dev
 @pytest.mark.parametrize(("family", "precision", "checkpointing"), [("gpt2", "no", True), ("llama", "fp16", False)])
 def test_inductor_equals_eager_and_draws_the_same_dropout(family, precision, checkpointing, device, capfd):
     results = {}
-    for mode in ("eager", "compile", "both") if precision == "no" else ("eager", "both"):
+    for mode in ("eager", "compile", "both"):
         model = with_dropout(family)
         if checkpointing:
             enable_activation_checkpointing(model)
@@ -99,9 +99,8 @@ def test_inductor_equals_eager_and_draws_the_same_dropout(family, precision, che
         results[mode] = model
     assert ("CPU tape" if device == "cpu" else "CUDA graphs") in step.explain() and step.stats.replays == 3
     assert "with inductor" in step.explain() and capfd.readouterr().err == ""
-    assert_same(results.get("compile", results["both"]), results["eager"], 1e-5 if precision == "no" else 2e-4)
-    if "compile" in results:
-        assert_same(results["both"], results["compile"], 0 if device == "cpu" else 2e-4)
+    assert_same(results["compile"], results["eager"], 1e-5 if precision == "no" else 2e-4)
+    assert_same(results["both"], results["compile"], 0 if device == "cpu" else 2e-4)
 
 
 @pytest.mark.parametrize("loss_fn", [causal_lm_loss, lambda model, batch: model(**batch).loss])
