@@ -13,6 +13,7 @@ class FastPath(StrEnum):
     DIRECT_GRADIENTS = "direct gradients"
     COMPILE = "compilation"
     CAPTURE = "graph capture"
+    FUSED_LORA = "fused LoRA layers"
     SHARED_PREFIXES = "shared prefixes"
     LAST_MLP = "the shortened last block"
     UNPAD = "unpadding"

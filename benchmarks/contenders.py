@@ -109,6 +109,11 @@ def _in_bins(batch: dict[str, torch.Tensor], size: int) -> dict[str, torch.Tenso
     return {name: pad_sequence([row[name][0] for row in flat], True, fill) for name, fill in fills.items()}
 
 
+def _one_by_one(batch: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    lengths = batch["attention_mask"].sum(dim=1).tolist()
+    return [{name: values[[row], :length] for name, values in batch.items()} for row, length in enumerate(lengths)]
+
+
 def trainer(
     work: Workload,
     model: Any,
@@ -143,7 +148,9 @@ def trainer(
             ones = torch.ones(work.rows, work.tokens, dtype=torch.long)
             masks = {"attention_mask": ones} if sft and not (work.packed or work.chat) else {}
             batches: Any = [batch | masks for batch in work.batches()]
-            if work.chat and layout != "padded":
+            if work.chat and layout == "single":
+                batches = [example for batch in batches for example in _one_by_one(batch)]
+            elif work.chat and layout != "padded":
                 batches = [
                     _flattened(b) if layout == "flat" else _in_bins(b, work.tokens + work.system) for b in batches
                 ]
@@ -163,7 +170,7 @@ def trainer(
         chosen = arguments(
             output_dir=folder,
             max_steps=work.warm_up + work.updates,
-            gradient_accumulation_steps=work.accumulation,
+            gradient_accumulation_steps=work.accumulation * (work.rows if work.chat and layout == "single" else 1),
             lr_scheduler_type="constant",
             max_grad_norm=CLIP,
             bf16=work.precision == "bf16",
@@ -193,6 +200,8 @@ CONTENDERS: dict[str, Callable[[Workload, Any, Tick], Any]] = {
     "SFTTrainer, defaults": functools.partial(trainer, sft=True, gradient_checkpointing=None),
     "SFTTrainer, padding-free": functools.partial(trainer, sft=True, layout="flat"),
     "SFTTrainer, packed": functools.partial(trainer, sft=True, layout="bins"),
+    "SFTTrainer, one at a time": functools.partial(trainer, sft=True, layout="single"),
+    "SFTTrainer, one at a time, compiled": functools.partial(trainer, sft=True, layout="single", torch_compile=True),
     "SFTTrainer, compiled": functools.partial(trainer, sft=True, torch_compile=True),
     "SFTTrainer, padding-free, compiled": functools.partial(trainer, sft=True, layout="flat", torch_compile=True),
     "SFTTrainer, packed, compiled": functools.partial(trainer, sft=True, layout="bins", torch_compile=True),

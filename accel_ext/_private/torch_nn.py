@@ -22,6 +22,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether any hook runs with this module, be it one that is on every module."""
+    return any(getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in _HOOKS)
+
+
 def own_tensors(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 

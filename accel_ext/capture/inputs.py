@@ -1,10 +1,12 @@
 """Taking a batch apart into its tensors and a hashable signature, and putting it together again."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,7 +17,9 @@ from accel_ext._private import torch_ops
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, range)
 _SMALLEST_SIZE = 16
+_ALIGNMENT = 8
 _LAYOUT = "_accel_ext_layout"
+_may_be_recorded = ContextVar("may_be_recorded", default=True)
 
 
 class Unrepeatable(Exception):
@@ -28,8 +32,27 @@ def bucket_size(tokens: int) -> int:
     return max(_SMALLEST_SIZE, -(-tokens // rung) * rung)
 
 
+@contextlib.contextmanager
+def sized_for(graphs: bool) -> Iterator[None]:
+    """Say whether the batches that are unpadded inside this may become graphs, each size of which needs its own."""
+    token = _may_be_recorded.set(graphs)
+    try:
+        yield
+    finally:
+        _may_be_recorded.reset(token)
+
+
+def size_for(count: int, bucket: int) -> int:
+    """The room for `count` items: `bucket` in a graph, and elsewhere no more filler than aligns a product."""
+    return bucket if _may_be_recorded.get() else min(bucket, max(_SMALLEST_SIZE, -(-count // _ALIGNMENT) * _ALIGNMENT))
+
+
+def row_size(tokens: int) -> int:
+    return size_for(tokens, bucket_size(tokens))
+
+
 class Ragged(dict[str, Any]):
-    """A batch whose `length`, in tokens, is one of a few, and all else about which stays the same.
+    """A batch whose `length`, in tokens, varies, and all else about which stays the same.
 
     A step compiles once for every length. Once one length has warmed up, another is recorded as soon as it comes.
     """

@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accel_ext._private import torch_nn
 from accel_ext._transfer import upload
+from accel_ext.fast_paths import FastPath
 
 from .buffers.gradients import FlatGradients, ShardedGradients, flags_of, mask_of
 from .store import Store
 
-_VOTES = 8
+_VOTES = len(FastPath)
 
 
 class GradientBucket(NamedTuple):

@@ -14,6 +14,7 @@ from accel_ext.capture.audit import location
 from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.capture.inputs import Unpadded, map_tensors, ragged_length, shallow_copy
 from accel_ext.capture.watch.python_state import PythonState
+from accel_ext.compile.adapters import with_fused_lora
 from accel_ext.compile.compiler import Compiler
 from accel_ext.compile.reachable_weights import leaves_of, left_without_gradients
 from accel_ext.compile.transformers_patches import without_host_reads
@@ -110,6 +111,7 @@ class MicroBatch:
         """Look at the models again after a change. `others` are trainable parameters that this step does not update."""
         self._swaps = _module_swaps(state.modules)
         self._for_capture = without_host_reads(state.modules) if self._captured else []
+        self._for_lora = with_fused_lora(state.modules)
         self._roots, self.models_differentiate = state.roots, state.models_differentiate
         self._forwards: dict[tuple[bool, ...], list[Swap]] = {}
         self._others = () if self._window.reducer.is_sharded else others
@@ -175,6 +177,7 @@ class MicroBatch:
     def _surroundings(self, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
+        swaps += self._for_lora if self._for_lora and use(FastPath.FUSED_LORA) else []
         swaps += self._compiled_forwards(compiler) if compiler else []
         stack = contextlib.ExitStack()
         context = StepContext(compiler, self._expected_gradient, self._product_adder, stack, self._note_length)

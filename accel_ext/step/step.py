@@ -11,7 +11,7 @@ from accel_ext._private import hf_accelerate, torch_optim
 from accel_ext._transfer import moved
 from accel_ext.capture.audit import location
 from accel_ext.capture.graphs import Graphs
-from accel_ext.capture.inputs import map_tensors, shallow_copy, with_its_layout
+from accel_ext.capture.inputs import map_tensors, shallow_copy, sized_for, with_its_layout
 from accel_ext.capture.runner import Runner
 from accel_ext.capture.watch.change import Change
 from accel_ext.capture.watch.user_code import is_users
@@ -157,8 +157,8 @@ class Step:
         used: set[FastPath] = set()
 
         def run(dropped: frozenset[FastPath]) -> WeightedLoss:
-            prepared = self._prepared(shallow_copy(batch), selection := Selection(dropped, used), loss_fn)
-            with selected(selection):
+            with sized_for(graphs=False), selected(selection := Selection(dropped, used)):
+                prepared = self._prepared(shallow_copy(batch), selection, loss_fn)
                 return self._micro_batch.evaluate(prepared, loss_fn, self._watcher.python_state)
 
         try:
@@ -175,9 +175,10 @@ class Step:
 
         It trains nothing. The step does this by itself, so call it only to know sooner, as before a first evaluation.
         """
-        self._guard.note_kind(self._prepared(batch, self._guard.selection))
-        self._open()
-        self._guard.check(self._source)
+        with sized_for(self._graphs.records):
+            self._guard.note_kind(self._prepared(batch, self._guard.selection))
+            self._open()
+            self._guard.check(self._source)
         return self.last_check
 
     @property
@@ -214,7 +215,8 @@ class Step:
             raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
         earlier = window.calls
         try:
-            loss, metrics = self._fallback.run(batch, last, closes)
+            with sized_for(self._graphs.records):
+                loss, metrics = self._fallback.run(batch, last, closes)
         except BaseException as error:
             self._after_error(error, discard=self._fallback.window_is_spoilt or window.calls != earlier)
             raise

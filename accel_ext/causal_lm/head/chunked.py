@@ -156,8 +156,7 @@ def _operands(
     # Half products run at full rate only on aligned sizes, and GPT-2's 50,257 is odd.
     extra = -vocabulary % _VOCABULARY_ALIGNMENT if job.dtype.itemsize == 2 and vocabulary % 8 else 0
     # Each chunk reads the weight twice and rewrites its gradient, which costs more than logits smaller than the weight.
-    # An uncompiled step keeps the chunks, and so the rounding, with which released checkpoints were trained.
-    size = _chunk_size(tokens, vocabulary + extra, hidden.device, weight.shape[1] if job.compile else 1)
+    size = _chunk_size(tokens, vocabulary + extra, hidden.device, weight.shape[1])
     size = max(size, 2) if job.rows_vary else size  # a compiler treats 1 as a size of its own
     return (
         _padded(hidden.to(job.dtype), -tokens % size),

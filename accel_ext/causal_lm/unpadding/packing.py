@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel_ext import fast_paths
 from accel_ext._transfer import moved
-from accel_ext.capture.inputs import Ragged, bucket_size
+from accel_ext.capture.inputs import Ragged, bucket_size, row_size
 from accel_ext.causal_lm.attention import varlen
 from accel_ext.causal_lm.model.calling import Model
 from accel_ext.check.sample import IGNORED, OFFSETS
@@ -76,7 +76,7 @@ def _for_mixers(model: Model, rows: Rows, size: int, tree: prefixes.Tree | None 
 def packed(model: Model, batch: dict[str, Any], rows: Rows, keeps_places: bool) -> Ragged:
     """Return the batch as one row of its kept tokens, and filler."""
     ids, kept = batch["input_ids"], np.flatnonzero(rows.kept)
-    size = bucket_size(len(kept))
+    size = row_size(len(kept))
 
     in_the_row = functools.partial(_in_one_row, rows, size)
     index, is_filler = (
@@ -121,7 +121,7 @@ def packed_with_shared_prefixes(model: Model, batch: dict[str, Any], rows: Rows,
     positions, ends = rows.position_ids(model.capabilities.counts_positions)[rows.kept], rows.segment_ends()
     if (tree := prefixes.find(rows.ids[rows.kept], positions, ends)) is None:
         return None
-    size = bucket_size(len(tree.to_distinct))
+    size = row_size(len(tree.to_distinct))
     labelled = np.flatnonzero(rows.labelled[rows.kept])
     predictions = np.stack([tree.to_all[labelled - 1], rows.labels[rows.kept][labelled]])
     (places, targets), slots = np.unique(predictions, axis=1, return_inverse=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accel_ext.capture.inputs import bucket_size
+from accel_ext.capture.inputs import row_size, size_for
 
 from .rows import Indices
 
@@ -38,7 +38,7 @@ def find(ids: Indices, positions: Indices, ends: Indices) -> Tree | None:
         shared = np.append(keys[earlier : earlier + most] != keys[start : start + most], True).argmax()
         owners[start : start + shared] = owners[earlier : earlier + shared]
     to_distinct, to_all = np.unique(owners, return_inverse=True)
-    saves = len(to_distinct) <= (1 - _LEAST_SAVING) * len(ids) and bucket_size(len(to_distinct)) < bucket_size(len(ids))
+    saves = len(to_distinct) <= (1 - _LEAST_SAVING) * len(ids) and row_size(len(to_distinct)) < row_size(len(ids))
     return Tree(to_all, to_distinct) if saves else None
 
 
@@ -47,4 +47,4 @@ def whole_size(tokens: int, distinct: int) -> int:
     size = distinct
     while size < tokens:
         size *= 2
-    return size * 3 // 4 if size * 3 // 4 >= tokens and size > distinct else size
+    return size_for(tokens, size * 3 // 4 if size * 3 // 4 >= tokens and size > distinct else size)

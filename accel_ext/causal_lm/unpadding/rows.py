@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from accel_ext.capture.inputs import size_for
 from accel_ext.check.sample import IGNORED
 
 Flags = NDArray[np.bool_]
@@ -17,7 +18,7 @@ def power_of_two(count: int) -> int:
 
 
 def label_places(labelled: Flags) -> Indices:
-    """The flat positions whose output predicts a label, rounded up to one of four shares of all the positions.
+    """The flat positions whose output predicts a label, rounded up to `head_rows`.
 
     The surplus points at the very last position, which predicts nothing.
     """
@@ -26,8 +27,9 @@ def label_places(labelled: Flags) -> Indices:
 
 
 def head_rows(labels: int, positions: int) -> int:
-    """Round a number of labels up to one of four shares of the positions."""
-    return next(size for eighths in _LABEL_EIGHTHS if (size := max(2, positions * eighths // 8)) >= labels)
+    """The rows that the head runs on. For a graph, they are one of four shares of the positions."""
+    shares = (max(2, positions * eighths // 8) for eighths in _LABEL_EIGHTHS)
+    return size_for(labels, next(size for size in shares if size >= labels))
 
 
 def _sources(labelled: Flags) -> Flags:
