@@ -1,7 +1,6 @@
 """The `Accelerator` subclass. It delegates: the work is in `precision`, `optim`, `step` and `checkpoint`."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -46,8 +45,7 @@ class Accelerator(accelerate.Accelerator):
     """
 
     def __init__(self, *args: Any, precision_policy: PrecisionPolicy | None = None, **kwargs: Any) -> None:
-        if distributed.launched_for_cpu():
-            os.environ["ACCELERATE_USE_CPU"] = "true"
+        distributed.allow_fsdp_on_cpu(kwargs.get("fsdp_plugin") is not None)
         super().__init__(*args, **kwargs)
         self._extend(precision_policy)
 
@@ -146,12 +144,14 @@ class Accelerator(accelerate.Accelerator):
             return
         optimizers = [*self._plain_optimizers(), *given]
         for optimizer in given if self.precision_policy.moments == "int8" else ():
-            refuse_unfit_for_int8(optimizer, self.is_fsdp2)
-        if self.is_fsdp2:
-            quantised.refuse_sharding(models)
-            distributed.configure_fsdp2(self.state.fsdp_plugin, self.precision_policy)
+            refuse_unfit_for_int8(optimizer)
+        sharded = models if self.is_fsdp2 else []
+        for model in sharded:
+            quantised.refuse_sharding(model)
+            distributed.configure_fsdp2(self.state.fsdp_plugin, self.precision_policy, model)
         to_cast = list(dict.fromkeys([*models, *self._precision.outdated_by(given)]))
-        self._precision.apply(to_cast, optimizers, self.device, self._compact_obstacle(to_cast, optimizers))
+        obstacle = self._compact_obstacle(to_cast, optimizers)
+        self._precision.apply(to_cast, optimizers, self.device, obstacle, distributed.shard_count(self))
         if models:
             self._precision.give_masters_to_strays(given)
         fresh = [
@@ -164,7 +164,8 @@ class Accelerator(accelerate.Accelerator):
         # plain model, which a step runs, would no longer be the one that the user holds.
         plugin = self.state.dynamo_plugin
         in_place = plugin.backend != DynamoBackend.NO and (plugin.use_regional_compilation or self.is_fsdp2)
-        with swapped([(self, "_preparing", True), *([(plugin, "backend", DynamoBackend.NO)] if in_place else [])]):
+        swaps = [(self, "_preparing", True), *([(plugin, "backend", DynamoBackend.NO)] if in_place else [])]
+        with swapped(swaps), quantised.as_plain_bytes(sharded):
             yield
         for model in fresh if in_place else ():
             compile_in_place(model, plugin.to_kwargs())
@@ -174,8 +175,8 @@ class Accelerator(accelerate.Accelerator):
             optimizer.build_buffers()
 
     def _compact_obstacle(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> str | None:
-        if self.is_fsdp2:
-            return "FSDP2 keeps sharded fp32 masters of its own"
+        if self.is_fsdp2 and getattr(self.state.fsdp_plugin.cpu_offload, "pin_memory", False):
+            return "FSDP2 keeps the weights in pinned main memory"
         weights = {p for model in models for p in model.parameters()}
         reasons = (why_not_compact(o) for o in optimizers if not weights.isdisjoint(parameters_of([o])))
         return next(filter(None, reasons), None)
@@ -301,7 +302,8 @@ class Accelerator(accelerate.Accelerator):
     ) -> None:
         """As stock, but it checks everything before it changes anything, and runs no pickled code.
 
-        `allow_process_change` accepts a checkpoint from another number of processes. That resume is not exact.
+        `allow_process_change` accepts a checkpoint from another number of processes. Each process's random state
+        and place in its loaders are then not those of the run that saved it.
         """
         stock = super().load_state
         strict = kwargs.get("strict", True)

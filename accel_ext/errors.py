@@ -17,6 +17,10 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be written, or cannot be loaded whole. Stock Accelerate raises `ValueError` here too."""
 
 
+class ProcessError(RuntimeError):
+    """One process has failed in work that all of them must finish together."""
+
+
 def in_one_line(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"

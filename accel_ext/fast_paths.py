@@ -14,6 +14,8 @@ class FastPath(StrEnum):
     COMPILE = "compilation"
     CAPTURE = "graph capture"
     FUSED_LORA = "fused LoRA layers"
+    OFFLOAD = "the blocks' inputs in main memory"
+    TILES = "tiles"
     SHARED_PREFIXES = "shared prefixes"
     LAST_MLP = "the shortened last block"
     UNPAD = "unpadding"

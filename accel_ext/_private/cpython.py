@@ -17,3 +17,11 @@ def dict_versions(dicts: Sequence[dict[Any, Any]]) -> list[int]:
 def calling_module() -> str | None:
     """The name of the module that called the function which asks."""
     return sys._getframe(2).f_globals.get("__name__")
+
+
+def is_called_from(package: str) -> bool:
+    """Whether any of this thread's callers is code of a module whose name starts so."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(package):
+        frame = frame.f_back
+    return frame is not None

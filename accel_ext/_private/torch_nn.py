@@ -1,4 +1,4 @@
-"""torch's private APIs for modules, their hooks, DDP and FSDP2."""
+"""torch's private APIs for modules, their hooks and DDP."""
 
 import collections
 import gc
@@ -108,18 +108,6 @@ def release_ddp_reducer(ddp: DistributedDataParallel, ddp_handler: Any) -> None:
                 ddp_handler.register_comm_hook(ddp)
 
     handle = ddp.register_forward_pre_hook(rebuild)
-
-
-def drop_unreduced_gradients(model: nn.Module) -> None:
-    """Drop the gradients that FSDP2 keeps on its gathered parameters in mid-window, where `p.grad` does not lead."""
-    states = (module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state"))  # type: ignore[operator]
-    for state in states:
-        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
-            group._partial_reduce_output = None
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
 
 
 def broadcast_ddp_buffers(ddp: DistributedDataParallel) -> None:

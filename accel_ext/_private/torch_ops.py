@@ -18,6 +18,12 @@ INDEX_PUT, LINALG_CHECK = torch.ops.aten._index_put_impl_, torch.ops.aten._linal
 TO_COPY, COLLECTIVES = torch.ops.aten._to_copy, ("c10d", "_c10d_functional")
 VISIBLE_TO_DISPATCH = {"wrap_inductor_compiled_regions": True}
 no_function_modes = torch._C.DisableTorchFunction
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_data(kind: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass whose `__torch_dispatch__` provides the values."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 def zero_all(tensors: list[Tensor]) -> None:

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from accel_ext.memory.savers import save_memory
+
 if TYPE_CHECKING:
     from .logprobs import sequence_logprobs, token_logprobs
     from .loss import causal_lm_loss, supports_packing
@@ -14,6 +16,7 @@ __all__ = [
     "causal_lm_loss",
     "enable_activation_checkpointing",
     "plan_memory",
+    "save_memory",
     "sequence_logprobs",
     "supports_packing",
     "token_logprobs",

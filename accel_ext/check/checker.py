@@ -7,6 +7,7 @@ import torch
 
 from accel_ext.errors import in_one_line
 from accel_ext.fast_paths import PLAIN, CannotCheck, FastPath
+from accel_ext.precision.layout import is_out_of_memory
 
 from .comparison import TOLERANCES, Comparison, Measurement
 from .search import at_fault
@@ -126,4 +127,4 @@ class Check:
 def is_a_fault(error: BaseException) -> bool:
     """Whether a fast path could be to blame. Our own errors are meant, and the plain model needs more memory still."""
     is_ours = type(error).__module__ == "accel_ext.errors"
-    return isinstance(error, Exception) and not (is_ours or isinstance(error, torch.OutOfMemoryError | Warning))
+    return isinstance(error, Exception) and not (is_ours or isinstance(error, Warning) or is_out_of_memory(error))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from accel_ext._private import torch_fsdp
 from accel_ext.errors import CheckpointError
 from accel_ext.precision.layers import quantised
 from accel_ext.precision.policy import name_some
@@ -37,7 +38,7 @@ def _adapter_weights(model: nn.Module) -> set[Tensor]:
 
 def _few_values(tensor: Tensor) -> Tensor:
     """Sample a tensor at even spaces, and at its end, where an embedding has the rows of added tokens."""
-    flat = tensor.detach().reshape(-1)
+    flat = torch_fsdp.whole(tensor).detach().reshape(-1)
     flat = flat.view(torch.uint8) if quantised.is_packed(tensor) else flat
     count = min(_VALUES, len(flat))
     return flat[torch.arange(count, device=flat.device) * (len(flat) - 1) // max(count - 1, 1)].cpu()

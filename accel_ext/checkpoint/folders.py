@@ -11,7 +11,7 @@ from typing import Any
 
 from accel_ext.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the checkpoint format that `save_state` writes. `load_state` refuses a newer one."""
 MANIFEST = "accel_ext.json"
 _WHOLE = ".whole"  # inside a folder that existed already: a finished checkpoint that is being moved into place

@@ -10,6 +10,7 @@ from accelerate.utils.other import TORCH_SAFE_GLOBALS
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from accel_ext._private import torch_fsdp
 from accel_ext.errors import CheckpointError
 from accel_ext.precision.policy import name_some
 
@@ -53,11 +54,14 @@ def _saved_shapes(folder: Path, index: int) -> dict[str, tuple[int, ...]] | None
 
 
 def check_shapes(folder: Path, saved: Mapping[str, Any], ours: Mapping[str, Tensor], strict: bool) -> None:
-    stored = {ours[name].data_ptr() for name in saved if name in ours}  # a tied weight is saved under one name
+    def identity(tensor: Tensor) -> int:
+        return id(tensor) if torch_fsdp.is_sharded(tensor) else tensor.data_ptr()
+
+    stored = {identity(ours[name]) for name in saved if name in ours}  # a tied weight is saved under one name
     problems = {
         "has another shape for": [name for name in saved if name in ours and saved[name] != tuple(ours[name].shape)],
         "lacks": [
-            name for name, value in ours.items() if strict and name not in saved and value.data_ptr() not in stored
+            name for name, value in ours.items() if strict and name not in saved and identity(value) not in stored
         ],
         "has the unknown": [name for name in saved if strict and name not in ours],
     }
@@ -66,11 +70,15 @@ def check_shapes(folder: Path, saved: Mapping[str, Any], ours: Mapping[str, Tens
             raise CheckpointError(f"The checkpoint {folder} is of another model: it {problem} {name_some(names)}.")
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
 def check_models(folder: Path, models: Sequence[nn.Module], strict: bool, hooks_load_them: bool) -> None:
     for index, model in enumerate(models):
         saved = _saved_shapes(folder, index)
         if saved is not None:
-            check_shapes(folder, saved, {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}, strict)
+            check_shapes(folder, saved, tensors_of(model), strict)
         elif not hooks_load_them:
             name = numbered(folder, "model", index, ".safetensors").name
             raise CheckpointError(f"The checkpoint {folder} is incomplete: {name} is missing.")

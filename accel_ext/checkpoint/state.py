@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors import SafetensorError
 
-from accel_ext._private import hf_accelerate
+from accel_ext._private import hf_accelerate, torch_fsdp
 from accel_ext._swap import swapped
 from accel_ext.distributed import all_or_none
 from accel_ext.errors import CheckpointError
@@ -68,11 +68,17 @@ class Checkpointer:
         self._loop.settle()
         staging = self._stage(target, automatic)
         iteration = project.iteration
+        sharded: dict[str, torch.Tensor] = {}
 
         def write() -> None:
-            staging.mkdir(parents=True, exist_ok=True)
             models = [] if foreign_engine(accelerator) else self._prepared("models")
             samples = [bases.sample_of(model, self._loop.optimizers) for model in models]
+            staging.mkdir(parents=True, exist_ok=True)
+            state = self._rank_state()
+            if accelerator.is_fsdp2:
+                with bases.left_out(models, samples):
+                    state["outline"], tensors = shards.take_apart(models, self._prepared("optimizers"))
+                sharded.update(tensors)
             with (
                 swapped([(project, "automatic_checkpoint_naming", False)]),
                 self._without_shards(accelerator.is_fsdp2),
@@ -81,7 +87,7 @@ class Checkpointer:
                 stock_save(str(staging))
             if accelerator.is_main_process or (project.save_on_each_node and accelerator.is_local_main_process):
                 bases.write(staging, samples)
-            torch.save(self._rank_state(), self._rank_file(staging))
+            torch.save(state, self._rank_file(staging))
 
         def commit(is_writer: bool) -> None:
             if is_writer and staging.is_dir():
@@ -91,6 +97,8 @@ class Checkpointer:
 
         try:
             self._together(write, target)
+            if accelerator.is_fsdp2:
+                self._together(lambda: shards.write(sharded, staging, accelerator.is_local_main_process), target)
             self._together(lambda: commit(accelerator.is_main_process), target)
             # A node that does not share the main process's disk still has its own files to commit.
             self._together(lambda: commit(accelerator.is_local_main_process), target)
@@ -133,9 +141,7 @@ class Checkpointer:
             "skips": self._loop.skips.in_a_row,
             "gradients": [],
         }
-        if accelerator.is_fsdp2:
-            state["shards"] = shards.local_state(self._prepared("models"), self._prepared("optimizers"))
-        elif not accelerator.sync_gradients or any(step.in_window for step in steps):
+        if not accelerator.is_fsdp2 and (not accelerator.sync_gradients or any(step.in_window for step in steps)):
             state["gradients"] = [p.grad for p in parameters_of(self._loop.optimizers)]
         return state
 
@@ -157,10 +163,11 @@ class Checkpointer:
             for model in self._prepared("models") if not foreign_engine(accelerator) else ():
                 stack.enter_context(model.register_state_dict_post_hook(unshare_storage))
             models, optimizers = self._prepared("models"), self._prepared("optimizers")
-            with self._without_shards("shards" in state):
+            tensors = all_or_none(lambda: self._read_tensors(folder, state), (CheckpointError,), CheckpointError)
+            with self._without_shards(tensors is not None):
                 stock_load(str(folder))
-        if "shards" in state:
-            shards.load_local_state(state["shards"], models, optimizers)
+            if tensors is not None:
+                shards.load(tensors, models, optimizers)
         self._loop.precision.accept_writes()
         for optimizer in self._loop.optimizers:
             optimizer.store.forget_restored()
@@ -170,6 +177,17 @@ class Checkpointer:
         number = folder.name.removeprefix(_AUTOMATIC_PREFIX)
         if input_dir is None and number.isdigit():  # stock would stop at the next save, on a name that exists
             project.iteration = max(project.iteration, int(number) + 1)
+
+    def _read_tensors(self, folder: Path, state: dict[str, Any]) -> shards.State | None:
+        """The state of the models and optimizers, unless stock can load it: neither side is sharded, or it wrote it."""
+        owners = self._prepared("models"), self._prepared("optimizers")
+        if "outline" in state:
+            return shards.read(state["outline"], folder, *owners)
+        if "shards" in state:
+            return shards.from_format_2(state["shards"], *owners)
+        if state and self._accelerator.is_fsdp2:
+            return shards.own_part(shards.whole_files(folder, *map(len, owners)), *owners)
+        return None
 
     def _find(self, input_dir: str | None) -> Path:
         if input_dir is not None:
@@ -197,7 +215,17 @@ class Checkpointer:
                 f"not continue as it was. Launch {saved_processes}, or pass allow_process_change=True."
             )
         is_ours = (folder / folders.MANIFEST).is_file()
-        state = preflight.read(self._rank_file(folder)) if is_ours and not changed else {}
+        own_file = min(folder.glob("accel_ext_rank_*.pt"), default=folder) if changed else self._rank_file(folder)
+        state = preflight.read(own_file) if is_ours else {}
+        if "shards" in state and (changed or not accelerator.is_fsdp2):
+            raise CheckpointError(
+                f"The checkpoint {folder} is in format 2, whose shards load only under FSDP2 on {saved_processes} "
+                "processes. Load it there and save it again, and it will load anywhere."
+            )
+        if accelerator.is_fsdp2 and any(gradient is not None for gradient in state.get("gradients", ())):
+            raise CheckpointError(f"The checkpoint {folder} was saved in mid-window, which FSDP2 cannot take up.")
+        if changed and state:  # Only what all processes have in common is kept.
+            state |= {"steps": [], "loaders": [], "gradients": []}
         if not changed:
             preflight.read(folder / f"random_states_{accelerator.process_index}.pkl")
         names = [
@@ -218,26 +246,23 @@ class Checkpointer:
 
     def _check_models_and_optimizers(self, folder: Path, state: dict[str, Any], strict: bool, is_ours: bool) -> None:
         accelerator, models, optimizers = self._accelerator, self._prepared("models"), self._prepared("optimizers")
-        if is_ours and accelerator.is_fsdp2 != ("shards" in state):
-            raise CheckpointError(
-                f"The checkpoint {folder} cannot be loaded: FSDP2 shards load only under FSDP2 with the same number of "
-                "processes, and whole weights only without it. Carry the weights over with get_state_dict."
-            )
-        if "shards" in state:
-            for model, saved in zip(models, state["shards"]["models"], strict=True):
-                shapes = {name: tuple(value.shape) for name, value in saved.items()}
-                preflight.check_shapes(folder, shapes, shards.local_weights(model), strict=True)
-            for optimizer, saved in zip(optimizers, state["shards"]["optimizers"], strict=True):
-                preflight.check_optimizer(folder, saved, optimizer)
-        elif not accelerator.is_fsdp2 and not foreign_engine(accelerator):
-            samples = bases.read(folder, models)
-            if strict:
-                bases.check(folder, models, samples)
-            with bases.left_out(models, samples):
+        if foreign_engine(accelerator) or (accelerator.is_fsdp2 and not is_ours):
+            return
+        samples, sharded = bases.read(folder, models), state.get("outline") or state.get("shards")
+        if strict:
+            bases.check(folder, models, samples)
+        with bases.left_out(models, samples):
+            if not sharded:
                 preflight.check_models(folder, models, strict, hf_accelerate.has_load_hooks(accelerator))
-            for index, optimizer in enumerate(optimizers):
-                saved = preflight.read(preflight.numbered(folder, "optimizer", index, ".bin"))
-                preflight.check_optimizer(folder, saved, optimizer)
+            for model, saved in zip(models, sharded["models"], strict=True) if sharded else ():
+                ours = preflight.tensors_of(model)
+                ours = {name: torch_fsdp.local(x) for name, x in ours.items()} if "shards" in state else ours
+                shapes = {name: tuple(x.shape) for name, x in saved.items() if isinstance(x, torch.Tensor)}
+                preflight.check_shapes(folder, shapes, ours, strict)
+        for saved, optimizer in zip(
+            (sharded or shards.whole_files(folder, 0, len(optimizers)))["optimizers"], optimizers, strict=True
+        ):
+            preflight.check_optimizer(folder, saved, optimizer)
 
     def _restore(self, state: dict[str, Any]) -> None:
         for parameter, gradient in zip(parameters_of(self._loop.optimizers), state["gradients"], strict=False):

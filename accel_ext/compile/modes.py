@@ -56,7 +56,9 @@ def resolve_modes(
         return compiles, Mode(False, False, f"the CPU tape cannot see what {backend_of(plugin)} runs")
     obstacle = None
     if sharded:
-        obstacle = "FSDP2 gathers and frees weights during the step, so they have no fixed addresses"
+        obstacle = (
+            "FSDP2 communicates inside the step, and each process records, checks and gives up its graphs by itself"
+        )
     elif device.type not in ("cuda", "cpu"):
         obstacle = f"there is no capture backend for {device.type}"
     if obstacle and captures.required:

@@ -115,16 +115,13 @@ class Checkpoints:
 
         def from_adapter(models: list[nn.Module], _: str) -> None:
             del models[:1]
-            if not accelerator.is_fsdp2:  # where each process has its own shards
-                put_back(
-                    accelerator, self._model, self._job.exporter.model.as_trained(load_file(path / ADAPTER_WEIGHTS))
-                )
+            put_back(accelerator, self._model, self._job.exporter.model.as_trained(load_file(path / ADAPTER_WEIGHTS)))
 
         with contextlib.ExitStack() as stack:
             if (path / ADAPTER_WEIGHTS).exists():
                 stack.enter_context(accelerator.register_load_state_pre_hook(from_adapter))
                 stack.enter_context(self._without_the_base())
-            accelerator.load_state(str(path))
+            accelerator.load_state(str(path), allow_process_change=True)
 
 
 def _cause(error: CheckpointError, folder: Path) -> str:

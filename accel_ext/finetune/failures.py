@@ -56,5 +56,5 @@ def memory_advice(accelerator: Accelerator, options: Options, config: PreTrained
             raise
         advice = "Try --gradient_checkpointing, --lora_rank, or a lower --per_device_train_batch_size."
         with suppress(RecipeError):
-            advice = Fitting(options, config, accelerator.mixed_precision, accelerator.device).verdict(ran_out=True)
+            advice = Fitting(options, config, accelerator).verdict(ran_out=True)
         raise RecipeError(f"out of memory on {accelerator.device}. {advice}") from error

@@ -12,26 +12,29 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from accel_ext import Accelerator
-from accel_ext.causal_lm import enable_activation_checkpointing
-from accel_ext.checkpoint import preflight
+from accel_ext.causal_lm import enable_activation_checkpointing, save_memory
+from accel_ext.checkpoint import folders, preflight
+from accel_ext.memory.savers import Savers
 
-from . import failures
+from . import failures, in_files
 from .config.adapter_files import refuse_the_demonstration
 from .config.defaults import step_modes
 from .config.migrations import saved_settings
 from .config.options import Options
+from .errors import RecipeError
 from .export import disk_space
 from .export.base_files import find
 from .export.exporter import Exporter
 from .model import models
 from .model.adapting import adapt
+from .model.experts import quantise_experts, quantises_experts
 from .model.stopping import trained_stops
 from .model.untrained_tokens import untrained_tokens
 from .model.vocabulary import ROWS
 from .report import summary
 from .report.memory_advice import Fitting
 from .report.notes import notes_on_the_run
-from .run import inputs, optimizing
+from .run import budget, inputs, optimizing
 from .run.output import choose_output
 from .run.state import BASE, UNTRAINED, RunState, Settings
 
@@ -63,6 +66,27 @@ class Job:
         if not options.dry_run:  # which may be made for another machine
             disk_space.refuse(self._shortages())
         self.notes: list[str] = []
+        self._savers: Savers | None = None
+        self.memory_note = self._fit() if self.updates and not options.dry_run else ""
+
+    def _fit(self) -> str:
+        """Choose the savers with which the run fits, and say which. Refuse it if none will do."""
+        options, accelerator = self.options, self.accelerator
+        if not (options.gpu_memory or accelerator.device.type == "cuda"):
+            return ""
+        if options.gpu_memory:
+            budget.hold_to(options.gpu_memory, accelerator.device)
+        fitting = Fitting(options, self.config, accelerator, together=True)
+        try:
+            choice = fitting.choose()
+        except RecipeError as error:  # The step still takes savers if memory runs out.
+            return summary.labelled("note", str(error))
+        if not fitting.fits(choice):
+            raise RecipeError(fitting.verdict())
+        self._savers = choice.savers
+        self.loader.most_tokens = self.held_out.most_tokens = fitting.tokens_of(choice)
+        accelerator.gradient_accumulation_steps *= options.per_device_train_batch_size if self.loader.most_tokens else 1
+        return summary.labelled("budget", f"{fitting.capacity / 2**30:.2f} GiB. {fitting.describe(choice)}.")
 
     def _skeleton(self) -> nn.Module:
         with torch.device("meta"):
@@ -87,7 +111,8 @@ class Job:
 
     def settings(self) -> Settings:
         """What a resumed run must share with the run that saved its checkpoint."""
-        options, settings = self.options, Settings(self.options, self.data)
+        options, checkpoint = self.options, self.output.resume_from
+        settings = Settings(options, self.data, (checkpoint and folders.process_count(checkpoint)) or 1)
         settings[UNTRAINED] = json.dumps(self._untrained)
         settings.update({BASE: json.dumps(self._base_checksum)} if self._base_checksum else {})
         if path := self.exporter.base.config_file:
@@ -119,8 +144,10 @@ class Job:
         for shortage in self._shortages():
             say(summary.labelled("note", shortage))
         say(self._example())
-        fitting = Fitting(self.options, self.config, accelerator.mixed_precision, accelerator.device)
-        say(fitting.plan, flush=True)
+        fitting = Fitting(self.options, self.config, accelerator)
+        say(fitting.table(), flush=True)
+        if not (self.options.num_gpus or accelerator.is_fsdp2):
+            say(fitting.on_several_cards())
         say(fitting.verdict())
         return 0
 
@@ -129,16 +156,21 @@ class Job:
         return failures.memory_advice(self.accelerator, self.options, self.config)
 
     def load_model(self) -> nn.Module:
-        """The model with its weights, with LoRA or frozen parts as the options ask."""
+        """The model with its weights, with LoRA or frozen parts as the options ask.
+
+        Under FSDP2 the blocks' weights stay in their files, where they cannot be changed, until `prepare` shards them.
+        """
         options, accelerator, is_main = self.options, self.accelerator, self.accelerator.is_main_process
         checksum = self.exporter.base.remember() if is_main else ""
         set_seed(options.seed)
         dtype = torch.float32 if accelerator.mixed_precision == "no" else "auto"
-        model = models.load_model(options, self.config, self.tokenizer, dtype)
-        if accelerator.device.type == "cpu":
-            models.detach_from_files(model)
+        if (accelerator.is_fsdp2 or quantises_experts(self.skeleton, options)) and in_files.can_wait(options):
+            model = in_files.load_model(options, self.config, self.tokenizer, dtype, self.exporter.base, accelerator)
+        else:
+            model = models.load_model(options, self.config, self.tokenizer, dtype)
+            if accelerator.device.type == "cpu":
+                models.detach_from_files(model)
         found = []
-        # Under FSDP2, only the main process may have loaded the weights.
         if is_main and options.uses_lora and self.data.chat and self.updates and not self.output.resume_from:
             with torch.random.fork_rng([]):
                 found = untrained_tokens(model, self.tokenizer, self.data, self.stops(), accelerator.device)
@@ -156,9 +188,12 @@ class Job:
             self.notes.insert(
                 0, summary.labelled("tokens", f"the model has not learned {tokens}, so those rows train too")
             )
-        if options.gradient_checkpointing:
+        self.notes += filter(None, [self.memory_note])
+        if (savers := self._savers) and savers.checkpointed:
+            save_memory(model, checkpointed_blocks=savers.checkpointed, tile=savers.tile, offload=savers.offload)
+        elif options.gradient_checkpointing:
             enable_activation_checkpointing(model)
-        return model
+        return quantise_experts(model, options, waits=accelerator.is_fsdp2)
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.AdamW:
         """AdamW over the trainable weights."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accel_ext._private import torch_dynamo, torch_optim
+from accel_ext._private import torch_dynamo, torch_fsdp, torch_optim
 from accel_ext.capture.watch.tables import DictWatch
 from accel_ext.precision import compact
 
@@ -41,7 +41,7 @@ class FusedUpdate:
         for bucket, gradient in zip(layout.buckets, gradients.buffers, strict=True):
             weight, views = layout.allocate(bucket, bucket.dtype)
             for index, view in views.items():
-                parameters[index].data = view.copy_(parameters[index].data)
+                torch_fsdp.set_data(parameters[index], view.copy_(parameters[index].data))
             is_compact = bucket.dtype != torch.float32
             remainder, moments, stored = None, moments_for(choice, is_compact), []
             if is_compact:

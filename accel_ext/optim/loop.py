@@ -9,12 +9,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from accel_ext._private import hf_accelerate
+from accel_ext._private import hf_accelerate, torch_fsdp
 from accel_ext.errors import PrecisionError
 from accel_ext.precision.manager import PrecisionManager, parameters_of
 from accel_ext.precision.policy import HALF_DTYPES, name_some
 
-from .buffers.gradients import Compile, FlatGradients
+from .buffers.gradients import Compile
 from .divergence import NonFiniteTracer, SkipCounter
 from .prepared import PreparedOptimizer
 from .reducer import Reducer
@@ -83,7 +83,7 @@ class StockLoop:
             store.refresh(moved)
             store.holds_old_gradients = True
             builds, handles = self._hooked.get(id(store), (0, []))
-            if builds != store.builds and isinstance(store.gradients, FlatGradients):
+            if builds != store.builds:
                 for handle in handles:
                     handle.remove()
                 pairs = zip(store.parameters, store.gradients.views, strict=True)
@@ -125,12 +125,12 @@ class StockLoop:
         gradients = {p: p.grad for p in parameters if p.grad is not None}
         norms = [torch.zeros((), device=self._accelerator.device)]
         for parameter, gradient in gradients.items():
-            norm = torch.linalg.vector_norm(gradient, float(norm_type), dtype=torch.float32)
+            norm = torch_fsdp.whole(torch.linalg.vector_norm(gradient, float(norm_type), dtype=torch.float32))
             norms.append(norm / scale if parameter in scaled else norm)
         total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
         if max_norm != float("inf"):
             factor = clip_factor(total, max_norm)
-            for gradient in gradients.values():
+            for gradient in map(torch_fsdp.local, gradients.values()):
                 gradient.copy_(gradient * factor.reshape([1] * gradient.ndim))  # a 0-dim factor would round to half
         return total
 
@@ -138,7 +138,8 @@ class StockLoop:
     def clip_value(self, parameters: Iterable[Tensor], limit: float) -> None:
         scaled, scale = self._unscale_what_can_be()
         for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
+            if parameter.grad is not None:
+                gradient = torch_fsdp.local(parameter.grad)
                 bound: Any = limit * scale if parameter in scaled else limit
                 # An overflow must survive the clamp, or the update would not be skipped.
                 gradient.copy_(torch.where(gradient.isfinite(), gradient.clamp(-bound, bound), gradient))
@@ -185,7 +186,6 @@ class StockLoop:
         self._build_buffers()
         store, compile = optimizer.store, self._compile()
         value = scale.value if optimizer.is_compact else scale.after_unscaling(optimizer.optimizer)
-        assert isinstance(store.gradients, FlatGradients)
         store.gradients.collect()
         updater, touched = Updater([store], Reducer(value.device)), [store.gradients.shown]
         verdict = updater.judge(*updater.reduce(torch.ones_like(value), touched), value, compile)

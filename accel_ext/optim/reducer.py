@@ -1,19 +1,21 @@
 """How the processes agree on an update. With one process it is an object that has nothing to send."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accel_ext._private import torch_nn
+from accel_ext._private import torch_fsdp, torch_nn
 from accel_ext._transfer import upload
 from accel_ext.fast_paths import FastPath
+from accel_ext.precision import layout
 
 from .buffers.gradients import FlatGradients, ShardedGradients, flags_of, mask_of
 from .store import Store
@@ -35,6 +37,7 @@ class Reducer:
     processes = 1
     averaged_over = 1  # the number of processes by which the reduced gradients have already been divided
     is_sharded = False
+    host_group: Any = None
     description = ""
     may_start_early = False  # set while a micro-batch runs that an update follows at once
 
@@ -66,6 +69,21 @@ class Reducer:
 
     def abandon(self) -> None:
         """Forget the window, which is being discarded."""
+
+    def restart(self) -> None:
+        """Drop the gradients that wait outside the buffers."""
+
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        """Keep those gradients out of a backward pass that runs inside what this returns."""
+        return contextlib.nullcontext()
+
+    def first_to_want_a_check(self, wants: bool) -> int | None:
+        """Of the processes that must check together, the first that wants to. All of them call this."""
+        return 0 if wants else None
+
+    def measured_together(self, values: Tensor) -> Tensor:
+        """The mean of what those processes have measured."""
+        return values
 
     def reduce(self, stores: Sequence[Store], total: Tensor, touched: list[int]) -> tuple[Tensor, Tensor]:
         """Sum the gradients. Returns the sum of the weights, and for each parameter whether it has a gradient."""
@@ -128,7 +146,6 @@ class AllReducer(Reducer):
             buckets = [
                 GradientBucket(gradients, buffer, [index for index, _, _ in bucket.members])
                 for gradients in (store.gradients for store in stores)
-                if isinstance(gradients, FlatGradients)
                 for bucket, buffer in zip(gradients.layout.buckets, gradients.buffers, strict=True)
             ]
             buckets.sort(key=lambda b: -min(places.get(b.gradients.parameters[index], -1) for index in b.indices))
@@ -160,7 +177,7 @@ class AllReducer(Reducer):
             self._started.pop().wait()
         for store in stores:
             if isinstance(store.gradients, ShardedGradients):
-                store.gradients.all_reduce()
+                store.gradients.average_the_rest()
         return self._tally[0], has_gradient
 
     def with_flags(self, status: Tensor) -> Tensor:
@@ -179,21 +196,57 @@ class AllReducer(Reducer):
 
 
 class ShardedReducer(AllReducer):
-    """FSDP2 averages the gradients itself, during the backward pass of a window's last micro-batch."""
+    """FSDP2 averages the gradients itself, during backward."""
 
     is_sharded = True
 
     def __init__(self, accelerator: Accelerator, model: nn.Module) -> None:
         super().__init__(accelerator, model, None)
-        self.averaged_over, self.description = self.processes, "reduced by FSDP2"
+        self.host_group = dist.new_group(backend="gloo")  # so that asking the others never waits for a GPU
+        self._turn = 0
+        capacity = torch.tensor(layout.card_memory(accelerator.device) or psutil.virtual_memory().total)
+        dist.all_reduce(capacity, dist.ReduceOp.MIN, self.host_group)
+        weights = list(model.parameters())
+        trained = sum(p.numel() for p in weights if p.requires_grad)
+        state = sum(torch_fsdp.room_for(p) * p.element_size() * (4 if p.requires_grad else 1) for p in weights)
+        self._reduces_once = layout.has_room_for_whole_gradients(trained, state, int(capacity))
+        when = "once in each window" if self._reduces_once else "after each micro-batch, to save memory"
+        self.averaged_over, self.description = self.processes, f"FSDP2 reduces the gradients {when}"
 
-    def before_micro_batch(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
-        syncs = is_last or self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        return contextlib.nullcontext() if syncs else self._accelerator.no_sync(self._model)
+    @contextlib.contextmanager
+    def before_micro_batch(self, is_last: bool) -> Iterator[None]:
+        model: Any = self._model
+        if is_last or self._accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False):
+            yield
+            return
+        # With hybrid sharding, what goes between the machines waits for the window's end in any case.
+        (model.set_requires_gradient_sync if self._reduces_once else model.set_requires_all_reduce)(False)
+        try:
+            yield
+        finally:
+            model.set_requires_gradient_sync(True)
 
-    def abandon(self) -> None:
-        super().abandon()
-        torch_nn.drop_unreduced_gradients(self._model)
+    def buckets(self, stores: Sequence[Store]) -> list[GradientBucket]:
+        return []
+
+    def first_to_want_a_check(self, wants: bool) -> int | None:
+        """They take turns, as one process's batches may show nothing."""
+        first = torch.tensor((dist.get_rank() - self._turn) % self.processes if wants else self.processes)
+        dist.all_reduce(first, dist.ReduceOp.MIN, self.host_group)
+        if first == self.processes:
+            return None
+        self._turn += int(first) + 1
+        return (self._turn - 1) % self.processes
+
+    def measured_together(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.host_group)
+        return values / self.processes
+
+    def set_aside(self) -> contextlib.AbstractContextManager[None]:
+        return torch_fsdp.set_aside(self._model)
+
+    def restart(self) -> None:
+        torch_fsdp.drop_unreduced_gradients(self._model)
 
 
 def reducer_for(accelerator: Accelerator, model: nn.Module, ddp: DistributedDataParallel | None) -> Reducer:

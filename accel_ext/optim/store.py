@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from accel_ext._private import torch_optim
+from accel_ext._private import torch_fsdp, torch_optim
 from accel_ext.capture.watch.tables import TensorLists
 from accel_ext.errors import PrecisionError
 from accel_ext.precision import compact
@@ -44,9 +44,9 @@ def int8_refusal(reason: str) -> PrecisionError:
     return PrecisionError(f'Cannot use moments="int8": {reason}. Pass moments="auto".')
 
 
-def refuse_unfit_for_int8(optimizer: Optimizer, sharded: bool) -> None:
+def refuse_unfit_for_int8(optimizer: Optimizer) -> None:
     """Refuse an optimizer that cannot have 8-bit moments, which only our own rule for Adam can read."""
-    if reason := "FSDP2 runs the optimizer's own step() on its shards" if sharded else why_not_compact(optimizer):
+    if reason := why_not_compact(optimizer):
         raise int8_refusal(reason)
 
 
@@ -71,7 +71,7 @@ class Store:
         self._sharded = sharded
         self.builds = 0
         self.parameters: list[Tensor] = []
-        self.gradients: FlatGradients | ShardedGradients = FlatGradients([])
+        self.gradients = FlatGradients([])
         self.fused: FusedUpdate | None = None
         self.obstacle: str | None = None
         self.window_owner: object = None  # the step whose open window these gradients belong to
@@ -114,12 +114,11 @@ class Store:
         is_int8 = self.moments == "int8"
         if is_int8 and self.parameters and (reason := why_not_compact(self.optimizer) or self.obstacle):
             raise int8_refusal(reason)
-        if self._sharded:
-            self.gradients = ShardedGradients(self.parameters)
-        else:
-            self.gradients = FlatGradients(self.parameters, int8.BLOCK if is_int8 else None)
-            if self.obstacle is None and (rule := rule_of(self.optimizer)):
-                self.fused = FusedUpdate(self.optimizer, rule, self.gradients, self.moments)
+        kind = ShardedGradients if self._sharded else FlatGradients
+        self.gradients = kind(self.parameters, int8.BLOCK if is_int8 else None)
+        if self.obstacle is None and (rule := rule_of(self.optimizer)):
+            self.fused = FusedUpdate(self.optimizer, rule, self.gradients, self.moments)
+            torch_fsdp.gather_from_new_places(self._models, set(self.parameters))
         modules = [module for model in self._models for module in model.modules()]
         self._sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
         if self.fused:
@@ -128,22 +127,23 @@ class Store:
         self._hooks, self._placement = len(torch_optim.step_hooks(self.optimizer)), self._current_placement()
 
     def _find_obstacle(self) -> str | None:
-        if self._sharded:
-            return "FSDP2 shards its parameters"
         if not self.parameters:
             return "it holds no trainable parameter"
         any_compact = any(map(compact.is_compact, self.parameters))
         if reason := (why_not_compact if any_compact else why_not_fused)(self.optimizer):
             return reason
         ours = set(self.parameters)
-        if any(p.dtype not in (torch.float32, *HALF_DTYPES) or type(p.data) is not Tensor for p in ours):
+        stored = [torch_fsdp.local(p.data) if self._sharded else p.data for p in ours]
+        if any(x.dtype not in (torch.float32, *HALF_DTYPES) or type(x) is not Tensor for x in stored):
             return "it holds parameters that are not plain fp32 tensors"
+        if self._sharded and any(x.is_pinned() for x in stored):
+            return "FSDP2 keeps its parameters in pinned main memory"
         if len({p.device for p in ours}) > 1:
             return "its parameters are on several devices"
         if not ours.isdisjoint(parameters_of(o for o in self._optimizers() if o is not self.optimizer)):
             return "another optimizer holds some of its parameters"
         recurrent = (m for model in self._models for m in model.modules() if isinstance(m, nn.RNNBase))
-        if not shared_addresses(ours, self._models).isdisjoint(map(Tensor.data_ptr, ours)):
+        if not shared_addresses(ours, self._models).isdisjoint(filter(None, map(Tensor.data_ptr, ours))):
             return "some of its parameters share memory with other tensors"
         if any(p.is_cuda and p in ours for module in recurrent for p in module.parameters()):
             return "cuDNN keeps recurrent weights in a buffer of its own"

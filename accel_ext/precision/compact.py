@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_ext._private import cpython
+from accel_ext._private import cpython, torch_fsdp
 
 _PIECE = 1 << 22  # elements converted at a time, which bounds the fp32 temporaries
 _EXPONENT_BITS = 0x7F800000
@@ -27,10 +27,11 @@ class Remainder:
         self.last_given: Callable[[], Any] = type(None)  # a weak reference to the master in a state dict
 
     def move_to(self, buffer: Tensor) -> None:
-        self.bits = buffer.copy_(self.bits)
+        torch_fsdp.local(buffer).copy_(torch_fsdp.local(self.bits))
+        self.bits = buffer
 
     def restore(self, bits: Tensor) -> "Remainder":
-        self.bits.copy_(bits)
+        torch_fsdp.local(self.bits).copy_(torch_fsdp.local(bits))
         self.is_restored = True
         return self
 
@@ -144,6 +145,7 @@ def join(weight: Tensor, remainder: Tensor) -> Tensor:
 
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    tensors = tuple(map(torch_fsdp.local, tensors))
     if tensors[0].numel() <= _PIECE:
         yield tensors
     else:
@@ -164,13 +166,15 @@ def make_compact(parameter: Tensor, dtype: torch.dtype) -> None:
         parameter.__class__ = CompactParameter
     setattr(parameter, _ATTRIBUTE, Remainder(torch.zeros_like(master, dtype=torch.int16)))
     if master.dtype != dtype:
-        parameter.data = torch.empty_like(master, dtype=dtype)
+        torch_fsdp.set_data(parameter, torch.empty_like(master, dtype=dtype))
         _store(master, parameter.data, remainder_of(parameter).bits)
 
 
 def master_of(parameter: Tensor, device: torch.device | str = "cpu") -> Tensor:
     """The fp32 master, by default on the host: the device has no room for a second copy of the model."""
-    master = torch.empty(parameter.shape, dtype=torch.float32, device=device)
+    master = torch_fsdp.like(
+        parameter, torch.empty(torch_fsdp.local(parameter).shape, dtype=torch.float32, device=device)
+    )
     for target, weight, remainder in _pieces(master, parameter.data, remainder_of(parameter).bits):
         target.copy_(join(weight, remainder.to(weight.device)))
     return master
@@ -182,6 +186,10 @@ def widen(parameter: Tensor) -> None:
     forget(parameter)
 
 
+def _address(tensor: Tensor) -> int:
+    return torch_fsdp.local(tensor).data_ptr()
+
+
 def load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A `load_state_dict` pre-hook that keeps the low bits of incoming fp32 weights."""
     for name, parameter in module.named_parameters(recurse=False):
@@ -191,5 +199,5 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         if incoming.dtype != parameter.dtype:
             _store(incoming.detach(), parameter.data, remainder_of(parameter).bits)
             state[prefix + name] = parameter.data
-        elif not remainder_of(parameter).is_restored and incoming.data_ptr() != parameter.data_ptr():
+        elif not remainder_of(parameter).is_restored and _address(incoming) != _address(parameter):
             remainder_of(parameter).bits.zero_()

@@ -50,6 +50,11 @@ def choose_layout(
     return "compact", f"{reason}; compact state takes {need['compact']:.2f} GiB"
 
 
+def has_room_for_whole_gradients(trainable: int, state: int, capacity: int) -> bool:
+    """Whether FSDP2 may keep unsharded fp32 gradients through a window, beside `state` bytes of shards."""
+    return state + 4 * trainable <= capacity / 2
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 

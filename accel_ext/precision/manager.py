@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from accel_ext._private import torch_nn, torch_ops
+from accel_ext._private import torch_fsdp, torch_nn, torch_ops
 from accel_ext.errors import PrecisionError
 
 from . import casting, compact, layout, saving, writes
@@ -41,6 +41,7 @@ class PrecisionManager:
         self._matched: set[str | nn.Module] = set()
         self._unreduced: list[Tensor] = []  # frozen when DDP wrapped them
         self._late_under_ddp: list[str] = []
+        self._compact_when_sharded: list[nn.Module] = []
         self._index()
 
     def apply(
@@ -49,8 +50,12 @@ class PrecisionManager:
         optimizers: Sequence[Optimizer],
         device: torch.device,
         compact_obstacle: str | None,
+        shards: int | None = None,
     ) -> None:
-        """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date."""
+        """Give every weight of `models` its dtype. Calling it again for a model changes only what is out of date.
+
+        `shards` says that FSDP2 is about to cut them into so many. It takes fp32 masters, and `track` compacts them.
+        """
         held = set(parameters_of(optimizers))
         for copy in (p for model in models for p in model.parameters() if isinstance(p, compact.MasterCopy)):
             compact.forget(copy)
@@ -58,8 +63,9 @@ class PrecisionManager:
             quantised.refuse_untrainable(model, held)
         everything: set[Tensor] = {p for model in models for p in model.parameters()}
         trained = {p for p in held if not quantised.is_packed(p)} | {p for p in everything if p.requires_grad}
-        use_compact = self._use_compact(everything, trained, device, compact_obstacle)
-        options = self.policy, self.autocast_dtype, trained, use_compact, casting.has_bf16(device)
+        use_compact = self._use_compact(everything, trained, device, compact_obstacle, shards or 1)
+        self._compact_when_sharded = list(models) if shards and use_compact else []
+        options = self.policy, self.autocast_dtype, trained, use_compact and not shards, casting.has_bf16(device)
         plans = [casting.decide(model, *options) for model in models]
         for model, decisions in zip(models, plans, strict=True):
             hub_kernels.pin(model, device)
@@ -67,7 +73,7 @@ class PrecisionManager:
         self._index()
 
     def _use_compact(
-        self, weights: set[Tensor], trained: set[Tensor], device: torch.device, obstacle: str | None
+        self, weights: set[Tensor], trained: set[Tensor], device: torch.device, obstacle: str | None, shards: int
     ) -> bool:
         trainable = [p for p in weights if p in trained]
         if not trainable:
@@ -85,7 +91,7 @@ class PrecisionManager:
             frozen_bytes = sum(p.nbytes if quantised.is_packed(p) else min(p.nbytes, p.numel() * size) for p in frozen)
             count = sum(p.numel() for p in trainable)
             capacity, moments = layout.card_memory(device), self.policy.moments
-            choice, reason = layout.choose_layout(count, frozen_bytes, capacity, obstacle, moments)  # type: ignore[assignment]
+            choice, reason = layout.choose_layout(count // shards, frozen_bytes // shards, capacity, obstacle, moments)  # type: ignore[assignment]
         self.layout_note = f"master_weights: {choice} ({reason})"
         surprising = self.policy.master_weights == "auto" and choice == "compact"
         logger.log(logging.WARNING if surprising else logging.INFO, self.layout_note)
@@ -125,16 +131,16 @@ class PrecisionManager:
         for module in model.modules():
             if not wide.isdisjoint(module.parameters(recurse=False)):
                 bridges.keep_in_fp32(module)
+        self._keep_bits(model, decisions)
+        self._models[model] = decisions
+
+    def _keep_bits(self, model: nn.Module, decisions: list[Decision]) -> None:
+        """Keep saving, loading, or merging an adapter for a while, from losing anything to the dtypes chosen here."""
         for hook, wanted in ((compact.load_masters, "is_compact"), (writes.accept_lossless_load, "is_watched")):
             affected = {d.parameter for d in decisions if getattr(d, wanted)}
             for module in model.modules():
                 if not affected.isdisjoint(module.parameters(recurse=False)):
                     module.register_load_state_dict_pre_hook(hook)
-        self._keep_bits(model, decisions)
-        self._models[model] = decisions
-
-    def _keep_bits(self, model: nn.Module, decisions: list[Decision]) -> None:
-        """Keep saving a model, or merging an adapter for a while, from losing anything to the dtypes chosen here."""
         downcast = {d.parameter for d in decisions if d.is_watched and d.is_downcast}
         if any(d.trainable for d in decisions) and any(d.after in HALF_DTYPES for d in decisions):
             bridges.save_masters_whole(model)
@@ -173,7 +179,18 @@ class PrecisionManager:
                 if compact.is_compact(parameter):
                     remainder = compact.remainder_of(parameter)
                     remainder.bits = remainder.bits.to(parameter.device)
+        while self._compact_when_sharded:
+            self._compact_shards(self._compact_when_sharded.pop())
         self._index()
+
+    def _compact_shards(self, model: nn.Module) -> None:
+        """Make every sharded master compact. FSDP2 would cast each to half as it gathers it, so none is spared."""
+        assert self.autocast_dtype is not None
+        sharded = [d for d in self._models[model] if d.trainable and torch_fsdp.is_sharded(d.parameter)]
+        for decision in (wide := [d for d in sharded if not d.is_compact]):
+            decision.after, decision.why = self.autocast_dtype, Why.COMPACT_MASTER
+            compact.make_compact(decision.parameter, decision.after)
+        self._keep_bits(model, wide)
 
     def note_ddp(self, model: nn.Module) -> None:
         self._unreduced += [p for p in model.parameters() if not p.requires_grad]

@@ -19,6 +19,7 @@ from accel_ext.compile.compiler import Compiler
 from accel_ext.compile.reachable_weights import leaves_of, left_without_gradients
 from accel_ext.compile.transformers_patches import without_host_reads
 from accel_ext.fast_paths import FastPath, allows, use
+from accel_ext.memory.savers import InUse, Savers
 from accel_ext.optim.loop import StockLoop
 from accel_ext.precision.layers import bridges
 from accel_ext.types import Batch, LossFunction, WeightedLoss
@@ -83,6 +84,8 @@ class MicroBatch:
         self._overlap = Overlap(window, self.direct, pause)
         self._swaps: list[Swap] = []
         self._can_be_direct = self._is_on_trial = False
+        self.memory = InUse([])
+        self.more_savers: Savers | None = None  # once memory has run out
         self.ran = False  # a replay does not set it
         self.last_weight: Tensor | None = None  # on trial
         self.verified = False
@@ -91,12 +94,17 @@ class MicroBatch:
 
     @property
     def _compiler(self) -> Compiler | None:
-        may = self._any_compiler is not None and not self.models_differentiate
+        may = self._any_compiler is not None and not (self.models_differentiate or self.runs_long_sequences)
         return self._any_compiler if may and use(FastPath.COMPILE) else None
 
     @property
+    def runs_long_sequences(self) -> bool:
+        """Whether there are tiles or copies to the host, which are neither compiled nor captured."""
+        return self.memory.savers.for_long_sequences
+
+    @property
     def _captured(self) -> bool:
-        return self._window.is_captured and allows(FastPath.CAPTURE)
+        return self._window.is_captured and not self.runs_long_sequences and allows(FastPath.CAPTURE)
 
     @property
     def is_direct(self) -> bool:
@@ -109,7 +117,7 @@ class MicroBatch:
 
     def survey(self, state: PythonState, others: Sequence[Tensor]) -> None:
         """Look at the models again after a change. `others` are trainable parameters that this step does not update."""
-        self._swaps = _module_swaps(state.modules)
+        self._swaps, self.memory = _module_swaps(state.modules), InUse(list(self.model.modules()), self.more_savers)
         self._for_capture = without_host_reads(state.modules) if self._captured else []
         self._for_lora = with_fused_lora(state.modules)
         self._roots, self.models_differentiate = state.roots, state.models_differentiate
@@ -118,7 +126,7 @@ class MicroBatch:
         self.direct.survey(state.modules, has_added_code=bool(state.added_code))
         promises = self._promises
         suits = self._any_compiler is not None and promises.never_differentiates and promises.is_finite_without_weight
-        self._can_be_direct = suits and self.direct.is_possible()
+        self._can_be_direct = suits and not self.runs_long_sequences and self.direct.is_possible()
 
     @contextlib.contextmanager
     def on_trial(self, others: Sequence[Tensor]) -> Iterator[None]:
@@ -178,6 +186,7 @@ class MicroBatch:
         compiler = self._compiler if real else None
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
         swaps += self._for_lora if self._for_lora and use(FastPath.FUSED_LORA) else []
+        swaps += self.memory.swaps()
         swaps += self._compiled_forwards(compiler) if compiler else []
         stack = contextlib.ExitStack()
         context = StepContext(compiler, self._expected_gradient, self._product_adder, stack, self._note_length)
@@ -232,7 +241,7 @@ class MicroBatch:
         handle_of = self.direct.handle_of if self.is_direct and never_differentiates else None
         with (
             running(StepContext(compiler, note_length=self._note_length)),
-            swapped(_module_swaps(state.modules)),
+            swapped(_module_swaps(state.modules) + self.memory.swaps()),
             swapped([(compiler, "is_evaluating", True)] if compiler else []),
             swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),

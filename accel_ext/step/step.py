@@ -1,5 +1,7 @@
 """The object that `make_step` returns."""
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -112,7 +114,9 @@ class Step:
         expected = {path for path, mode in modes.items() if mode.on}
         expected |= {FastPath.CHUNKED_HEAD} if is_the_chunked_loss(loss_fn) else set()
         self._guard = Guard(parts, where, check, {path for path, mode in modes.items() if mode.required}, expected)
-        self._fallback = Fallback(parts, self._guard, self._graphs, self._run, lambda: self._source, self._open)
+        self._fallback = Fallback(
+            parts, self._guard, self._graphs, self._run, lambda: self._source, self._open, self._take_the_next_saver
+        )
         self._widths, self._dropped = Widths(parts, inspector.audit), frozenset[FastPath]()
         self._skips, self._has_surveyed = SkipCounter(), False
         self.learning_rate: float | None = None  # of the first parameter group, in the last update
@@ -199,14 +203,14 @@ class Step:
         """
         prepare = self._prepare_batch or (promises_of(loss_fn).prepare_batch if loss_fn else self._usual_preparation)
         model, own = self._micro_batch.model, Selection(selection.dropped)
-        self._source = TrialBatch(shallow_copy(batch), lambda again: self._on_device(prepare(model, again)))
+        self._source = TrialBatch(shallow_copy(batch), True, functools.partial(prepare, model), self._on_device)
         try:
             with selected(own):
                 batch = prepare(model, batch)
         finally:
             selection.used.update(own.used)
         if not own.used:
-            self._source = TrialBatch(shallow_copy(batch), self._on_device)
+            self._source = self._source._replace(batch=shallow_copy(batch), is_raw=False)
         return self._on_device(batch)
 
     def _accumulate(self, batch: Batch, last: bool, closes: bool) -> tuple[Tensor, dict[str, Tensor]]:
@@ -289,6 +293,18 @@ class Step:
             if FastPath.CAPTURE in dropped:
                 self._graphs.give_up("its graphs were at fault")
 
+    def _take_the_next_saver(self) -> bool:
+        """After memory has run out. Returns whether there was one left."""
+        memory = self._micro_batch.memory
+        savers = memory.savers.following(len(memory.blocks), may_offload=self._window.device.type != "cpu")
+        if savers is None or self._window.reducer.is_sharded:  # The others wait for this process in a collective.
+            return False
+        self._micro_batch.more_savers, self._has_surveyed = savers, False
+        self._graphs.note_change(Change("the memory savers"))
+        taken = " and ".join(savers.describe(len(memory.blocks)))
+        warnings.warn(f"{self._micro_batch.where}: memory ran out, so the step goes on with {taken}.", stacklevel=2)
+        return True
+
     def _pause(self, callback: Callable[[], None]) -> None:
         self._graphs.pause(callback)
 
@@ -303,6 +319,8 @@ class Step:
             self._graphs.would_skip_users_code = bool(state.added_code)
             self._widths.forget()
             self._has_surveyed = True
+            if self._micro_batch.runs_long_sequences and self._graphs.records:
+                self._graphs.give_up("the model uses the savers for long sequences")
         self._graphs.note_change(change)
 
     def _shielded_weights(self) -> list[Tensor]:
@@ -373,10 +391,14 @@ class Step:
             mode, compiler = mode._replace(why="it was at fault"), None
         elif compiler is not None and self._micro_batch.models_differentiate:
             mode, compiler = mode._replace(why="code in the model runs a backward pass of its own"), None
+        elif compiler is not None and self._micro_batch.runs_long_sequences:
+            mode, compiler = mode._replace(why="the model uses the savers for long sequences"), None
+        memory = self._micro_batch.memory
         lines = [
             *explain.compile_lines(mode, compiler, stats.compiles),
             *self._graphs.describe(self._modes[1].why),
             *explain.update_lines(self._window.stores, self._window.reducer),
+            *(f"Memory: {saver}." for saver in memory.savers.describe(len(memory.blocks))),
             *self._guard.describe(),
             *(f"Host read or other obstacle to capture at {hazard}" for hazard in hazards),
             f"Calls: {stats.replays} replayed, {stats.uncaptured} uncaptured.",

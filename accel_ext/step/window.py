@@ -13,7 +13,6 @@ from accel_ext._private import torch_ops
 from accel_ext._swap import swapped
 from accel_ext.capture.runner import Runner
 from accel_ext.compile.compiler import Compiler
-from accel_ext.optim.buffers.gradients import FlatGradients
 from accel_ext.optim.buffers.products import Place
 from accel_ext.optim.scale import FixedScale, LossScale
 from accel_ext.optim.store import Store
@@ -115,7 +114,7 @@ class Window:
 
     def place_of(self, parameter: Tensor) -> Place | None:
         for store in self.stores:
-            if isinstance(store.gradients, FlatGradients) and parameter in store.gradients.index_of:
+            if parameter in store.gradients.index_of:
                 return store.gradients, store.gradients.index_of[parameter]
         return None
 
@@ -200,9 +199,7 @@ class Window:
 
     def sketch(self) -> Tensor:
         """`FlatGradients.sketch` of all the stores."""
-        return torch.cat(
-            [store.gradients.sketch() for store in self.stores if isinstance(store.gradients, FlatGradients)]
-        )
+        return self.reducer.measured_together(torch.cat([store.gradients.sketch() for store in self.stores]))
 
     def gradient_versions(self) -> list[int]:
         """Numbers that change when anything writes to a gradient through `p.grad`, or replaces it."""
@@ -211,10 +208,11 @@ class Window:
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """Inside this, a micro-batch is a window by itself, is scaled by `scale` as it stands, and sends nothing."""
+        """Inside this, a micro-batch is a window by itself, is scaled by `scale` as it stands, and starts no bucket."""
         own = {"size": 1, "total": torch.zeros_like(self.total), "scale": torch.ones_like(self.scale)}
         own["loss_scale"] = FixedScale(self.device)
-        with swapped([*((self, name, value) for name, value in own.items()), (self.reducer, "may_start_early", False)]):
+        swaps = [*((self, name, value) for name, value in own.items()), (self.reducer, "may_start_early", False)]
+        with swapped(swaps), self.reducer.set_aside():
             yield
 
     def discard(self) -> None:
@@ -224,6 +222,7 @@ class Window:
     def restart(self) -> None:
         """Empty the window, and leave the all-reduces that have begun as they are."""
         self.total.zero_()
+        self.reducer.restart()
         for store in self.stores:
             store.gradients.zero()
         self._close()

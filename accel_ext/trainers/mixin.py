@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from accel_ext._swap import swapped
 from accel_ext.accelerator import Accelerator
+from accel_ext.distributed import allow_fsdp_on_cpu
 from accel_ext.precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from accel_ext.step.arguments import foreign_engine
 from accel_ext.step.step import Step
@@ -80,6 +81,7 @@ class StepMixin(_Base):
 
     def create_accelerator_and_postprocess(self) -> None:
         """As stock, and the accelerator is then accel_ext's."""
+        allow_fsdp_on_cpu(bool(self.args.fsdp))
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator, self._accel_ext_policy)
 

@@ -19,7 +19,7 @@ def free_port():
 def start(profile, script, *arguments, flags=(), port=None, **environment):
     command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(PROFILES / f"{profile}.yaml")]
     command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port or free_port()), *flags]
-    command += ["-m", f"tests.distributed.{script}", *map(str, arguments)]
+    command += ["-m", script if "." in script else f"tests.distributed.{script}", *map(str, arguments)]
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     env = {**os.environ, **loopback, **environment}
     return subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -15,12 +16,13 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
 from accelerate.utils import FullyShardedDataParallelPlugin
 
 from accel_ext import CaptureError, CheckpointError, PrecisionError, PrecisionPolicy
+from accel_ext._private import torch_fsdp
 from accel_ext.causal_lm import causal_lm_loss
 from accel_ext.optim.buffers import flat
+from accel_ext.precision import layout as layout_module
 from tests import compiling
 from tests.check import faults
 from tests.plain.test_changes import UsesOneSide
@@ -238,15 +240,11 @@ def prepared_schedule_keeps_accelerates_rule():
 
 
 def with_fsdp2(precision, **options):
-    accelerator = accelerator_on(DEVICE, precision, **options)
     plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="SHARDED_STATE_DICT"
     )
-    if precision != "no":
-        plugin.set_mixed_precision(precision)
-    accelerator.state.fsdp_plugin = plugin
-    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-    return accelerator
+    with mock.patch.dict(os.environ):  # Accelerate notes the plugin there
+        return accelerator_on(DEVICE, precision, fsdp_plugin=plugin, **options)
 
 
 def fsdp2_discards_a_window(precision):
@@ -311,6 +309,7 @@ def fsdp2_equals_one_process(mode, precision, lora, tied):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "causal_lm_loss falls back")
         outputs = [step(batch) for batch in mine]
+    assert step.last_check.status == "passed", step.last_check
     tolerance = {"no": 1e-5, "fp16": 5e-3, "bf16": 3e-2}[precision]
     assert [out.grad_norm.item() for out in outputs if out.updated] == pytest.approx(norms, rel=tolerance)
     for name, p in model.named_parameters():
@@ -326,22 +325,99 @@ def fsdp2_equals_one_process(mode, precision, lora, tied):
         assert_same({name: value.float() for name, value in exported.items()}, reference, tolerance / 10)
 
 
-def fsdp2_refuses_compact_masters():
-    accelerator, model = with_fsdp2("bf16", precision_policy=PrecisionPolicy(master_weights="compact")), tiny_lm()
-    with pytest.raises(PrecisionError, match="FSDP2"):
-        accelerator.prepare(model, adamw(model))
+def whole_state(accelerator, model):
+    state = accelerator.unwrap_model(model).state_dict()
+    return {name: torch_fsdp.whole(value).cpu().clone() for name, value in state.items()}
 
 
-def fsdp2_refuses_int8_moments():
-    accelerator, model = with_fsdp2("bf16", precision_policy=PrecisionPolicy(moments="int8")), tiny_lm()
-    with pytest.raises(PrecisionError, match=r"int8.*FSDP2"):
-        accelerator.prepare(model, adamw(model))
+def fsdp2_keeps_small_state_as_ddp_does(layout, moments, loop):
+    """The vocabulary is odd, so that the shards are uneven."""
+
+    def train(make):
+        accelerator = make("bf16", precision_policy=PrecisionPolicy(master_weights=layout, moments=moments))
+        model = tiny_lm(vocab_size=131)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3))
+        batches = token_batches(1, device=DEVICE, seed=dist.get_rank()) * 4
+        if loop == "stock":
+            losses = stock_loop(accelerator, own_loss, model, optimizer, batches, clip=1.0)
+        else:
+            step = accelerator.make_step(causal_lm_loss, model, optimizer, max_grad_norm=1.0, **EAGER)
+            losses = [step(batch).loss.item() for batch in batches]
+        assert all(("exp_avg_codes" in state) == (moments == "int8") for state in optimizer.state.values())
+        assert {p.dtype for p in model.parameters()} == {torch.bfloat16 if layout == "compact" else torch.float32}
+        return losses, whole_state(accelerator, model)["model.norm.weight"]
+
+    (found, norm), (expected, _) = train(with_fsdp2), train(functools.partial(accelerator_on, DEVICE))
+    assert found == pytest.approx(expected, abs=0.01) and found[-1] < found[0] - 0.1
+    assert norm.dtype == torch.float32 and (norm != 1).all()  # bf16 could not hold so small a change
 
 
-def fsdp2_refuses_a_quantised_model():
-    accelerator, model = with_fsdp2("bf16"), with_lora(quantised_lm())
-    with pytest.raises(PrecisionError, match="quantised by bitsandbytes, and FSDP2"):
-        accelerator.prepare(model, sgd(model))
+def fsdp2_qlora_equals_one_process(mode):
+    accelerator = with_fsdp2("no", gradient_accumulation_steps=2)
+    (mine, whole), reference, model = uneven_batches(2), *(with_lora(quantised_lm(device=DEVICE)) for _ in range(2))
+    plain_loop(own_loss, reference, sgd(reference), whole)
+    step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), **MODES[mode])
+    for batch in mine:
+        step(batch)
+    assert step.last_check.status == "passed", step.last_check
+    found = whole_state(accelerator, model)
+    assert_same({name: found[name] for name in trainable(reference)}, trainable(reference), 1e-5)
+    codes = model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight
+    assert (codes.dtype, codes.to_local().numel()) == (torch.uint8, 32 * 64 // 2 // 2)
+
+
+def fsdp2_finds_a_fault_on_one_rank(reduces_once):
+    """Rank 1 alone has the fault. In the second update it has no labels."""
+    (mine, whole), reference, model = uneven_batches(3), tiny_lm(), tiny_lm()
+    whole[1]["labels"][2:4] = whole[1]["labels"][6:] = -100
+    for index, batch in enumerate(mine):
+        batch["attention_mask"] = torch.ones_like(batch["labels"])
+        batch["labels"].masked_fill_(torch.tensor(dist.get_rank() == 1 and index in (2, 3)), -100)
+    accelerator = with_fsdp2("no", gradient_accumulation_steps=2)
+    plain_loop(own_loss, reference.to(accelerator.device), sgd(reference), whole)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(layout_module, "has_room_for_whole_gradients", lambda *_: reduces_once)
+        step = accelerator.make_step(causal_lm_loss, *accelerator.prepare(model, sgd(model)), **EAGER)
+        step.evaluate(mine[0])  # the model is probed before the fault comes
+        if dist.get_rank() == 1:
+            faults.wrong_scale_in_the_head(patch)
+        for index, batch in enumerate(mine):
+            step(batch)
+            if index == 4:
+                assert (model.model.norm.weight.grad is None) == reduces_once
+                step.check(batch)  # in mid-window
+    assert step.last_check.dropped == ("the chunked head",), step.last_check
+    assert_same(whole_state(accelerator, model), reference, 1e-5)
+
+
+def a_checkpoint_moves_between_ddp_and_fsdp2(folder, layout, moments):
+    """Each of the three runs goes on from the one before, and all that was saved must arrive."""
+    saved, policy = None, PrecisionPolicy(master_weights=layout, moments=moments)
+    for index, make in enumerate([with_fsdp2, functools.partial(accelerator_on, DEVICE), with_fsdp2]):
+        accelerator, model = make("bf16", precision_policy=policy), tiny_lm(seed=index, tie_word_embeddings=True)
+        model, optimizer = accelerator.prepare(model, adamw(model))
+
+        def state(accelerator=accelerator, model=model, optimizer=optimizer):
+            moment = optimizer.state_dict()["state"][0]["exp_avg"]
+            return whole_state(accelerator, model) | {"moment": torch_fsdp.whole(moment).cpu().clone()}
+
+        if saved:
+            accelerator.load_state(folder / str(index - 1))
+            assert_same(state(), saved)
+        accelerator.make_step(causal_lm_loss, model, optimizer, **EAGER)(token_batches(1, device=DEVICE)[0])
+        accelerator.save_state(folder / str(index))
+        saved = state()
+
+
+def fsdp2_loads_format_2():
+    """The fixture is from one update of this model, by the last release that wrote each process's shards itself."""
+    accelerator, model = with_fsdp2("no"), mlp(seed=5)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    accelerator.load_state(Path(__file__).with_name("format_2"))
+    reference, batches = mlp().to(accelerator.device), regression_batches(2, device=DEVICE)
+    plain_loop(mse, reference, adamw(reference), batches)
+    accelerator.make_step(mse, model, optimizer, **EAGER)(batches[1])
+    assert_same(whole_state(accelerator, model), reference, 1e-5)
 
 
 def fsdp2_stock_loop_skips_together():
@@ -395,8 +471,12 @@ def checks(suite, folder):
         cases = [("eager", "no", False, False), ("compile", "no", False, True), ("eager", "fp16", False, True)]
         cases += [("eager", "bf16", True, True), ("compile", "bf16", True, False)]
         found = [partial(fsdp2_equals_one_process, *case) for case in cases]
-        found += [partial(fsdp2_refuses_compact_masters), partial(fsdp2_stock_loop_skips_together)]
-        found += [partial(fsdp2_refuses_int8_moments), *(partial(fsdp2_discards_a_window, p) for p in ("no", "bf16"))]
+        found += [partial(fsdp2_stock_loop_skips_together), partial(fsdp2_loads_format_2)]
+        cases = [("compact", "auto", "step"), ("fp32", "int8", "step"), ("compact", "int8", "stock")]
+        found += [partial(fsdp2_keeps_small_state_as_ddp_does, *case) for case in cases]
+        found += [partial(fsdp2_qlora_equals_one_process, mode) for mode in ("eager", "compile")]
+        found += [partial(fsdp2_finds_a_fault_on_one_rank, reduces_once) for reduces_once in (True, False)]
+        found += [partial(fsdp2_discards_a_window, precision) for precision in ("no", "bf16")]
         make = partial(with_fsdp2, "bf16", gradient_accumulation_steps=2)
     named = {" ".join([check.func.__name__, *map(str, check.args)]): check for check in found}
     if suite == "ddp":
@@ -406,7 +486,8 @@ def checks(suite, folder):
         named["qlora"] = partial(qlora_equals_one_process_and_resumes, folder / "qlora")
     if suite == "fsdp2":
         named["unused outputs"] = fsdp2_decays_no_weight_behind_an_unused_output
-        named["refuses a quantised model"] = fsdp2_refuses_a_quantised_model
+        for state in (("fp32", "auto"), ("compact", "int8")):
+            named[f"moves {state}"] = partial(a_checkpoint_moves_between_ddp_and_fsdp2, folder / state[0], *state)
         named["loads a stock checkpoint"] = partial(fsdp2_loads_a_stock_checkpoint, folder / "stock")
     else:
         with_int8 = partial(make, precision_policy=PrecisionPolicy(moments="int8"))

@@ -69,9 +69,22 @@ def test_two_nodes_on_loopback(tmp_path):
     assert facts(tmp_path) == [[2, "bf16", False, True]] * 2
 
 
-def test_one_rank_raises_and_all_exit(tmp_path):
+def test_hybrid_sharding_over_two_nodes_on_loopback(tmp_path):
+    port, flags = free_port(), ["--num_processes", "4", "--parallelism_config_dp_shard_size", "2"]
+    flags += ["--dynamo_backend", "eager", "--mixed_precision", "no", "--machine_rank"]
+    launchers = [
+        start("multi_node_fsdp2", "hybrid", tmp_path, flags=[*flags, rank], port=port, ACCELERATE_USE_CPU="true")
+        for rank in "01"
+    ]
+    for code, output in map(finish, launchers):
+        assert code == 0, output
+    assert facts(tmp_path) == [[4, 2]] * 4
+
+
+@pytest.mark.parametrize("profile", ["cpu_2proc", "cpu_fsdp2"])
+def test_one_rank_raises_and_all_exit(profile, tmp_path):
     began = time.monotonic()
-    code, output = finish(start("cpu_2proc", "with_profile", tmp_path, "--raise"))
+    code, output = finish(start(profile, "with_profile", tmp_path, "--raise"))
     assert code != 0 and "rank 1 gives up" in output and not facts(tmp_path)
     assert time.monotonic() - began < 300  # a hang would last gloo's 30 minutes
 

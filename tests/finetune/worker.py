@@ -9,29 +9,14 @@ from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
-from accelerate import FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType
 
 from accel_ext import Step
-from accel_ext import finetune as parts
 from recipes import clm, dpo
 from tests.support import reset_accelerate
 
-
-def sharding(options, make=parts.make_accelerator):
-    """Accelerate picks FSDP only on an accelerator, but it works on gloo."""
-    accelerator = make(options)
-    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2,
-        auto_wrap_policy="transformer_based_wrap",
-        state_dict_type="SHARDED_STATE_DICT",
-        cpu_ram_efficient_loading=False,
-    )
-    if accelerator.mixed_precision != "no":
-        accelerator.state.fsdp_plugin.set_mixed_precision(accelerator.mixed_precision)
-    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-    return accelerator
+SHARDING = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+SHARDING |= {"FSDP_RESHARD_AFTER_FORWARD": "true"}
 
 
 def signalling(call=Step.__call__):
@@ -52,7 +37,7 @@ if __name__ == "__main__":
             # The text is both sides, so that the tests can compare the two losses with one oracle.
             mock.patch("accel_ext.data.held_out.copies.Copies.removed_from", lambda self, documents, tally: documents),
             mock.patch.object(AcceleratorState, "destroy_process_group"),
-            mock.patch.object(parts, "make_accelerator", sharding if job["fsdp"] else parts.make_accelerator),
+            mock.patch.dict(os.environ, SHARDING if job["fsdp"] else {}),
             mock.patch.object(Step, "__call__", signalling() if job["signal"] else Step.__call__),
         ):
             status = (dpo if "--beta" in job["flags"] else clm).main(job["flags"])

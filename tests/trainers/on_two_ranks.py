@@ -1,10 +1,11 @@
 """Checks that `tests/distributed/ranks.py` runs in each of two processes."""
 
 import functools
+import os
+from unittest import mock
 
 import pytest
 import transformers
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 
 from accel_ext import trainers
 from tests.support import assert_same
@@ -46,29 +47,36 @@ def trainer_resumes_exactly(folder):
     assert_same(train(folder / "resumed", folder / "whole/checkpoint-2").model, whole.model)
 
 
-class Sharded:
-    """Accelerate sets FSDP up only on GPUs."""
-
-    def create_accelerator_and_postprocess(self):
-        super().create_accelerator_and_postprocess()
-        plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-        self.accelerator.state.fsdp_plugin, self.is_fsdp_enabled = plugin, True
-        self.accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}}
 
 
-def trainer_under_fsdp2_equals_stock_ddp(folder):
-    stock = trainer_of(transformers.Trainer, folder, args=DDP)
+def trainer_under_fsdp2_equals_stock_ddp(folder, stock_class, our_class, options):
+    stock = trainer_of(stock_class, folder, **options(DDP))
     stock.train()
-    ours = trainer_of(with_and_without_the_mixin(Sharded)[0], folder, args=DDP)
-    ours.train()
+    with mock.patch.dict(os.environ):
+        ours = trainer_of(our_class, folder, **options(DDP | FSDP2))
+        ours.train()
     assert "FSDP2" in ours.step.explain()
-    assert logs(ours) == [pytest.approx(line, rel=1e-4) for line in logs(stock)]
+    assert logs(ours) == [pytest.approx(line, rel=1e-4, abs=1e-6) for line in logs(stock)]
     assert_same({name: x.full_tensor() for name, x in ours.model.state_dict().items()}, stock.model, 1e-5)
+    assert ours.step.last_check.status == "passed", ours.step.last_check
 
 
 def checks(suite, folder):
     if suite == "fsdp2":
-        return {"trainer": functools.partial(trainer_under_fsdp2_equals_stock_ddp, folder / "trainer")}
+        cases = {
+            "Trainer": (transformers.Trainer, trainers.Trainer, lambda args: {"args": args}),
+            "SFTTrainer": (*reversed(test_trl.SFT), test_trl.sft),
+            "DPOTrainer": (
+                test_trl.trl.DPOTrainer,
+                trainers.DPOTrainer,
+                lambda args: test_trl.dpo(args, **test_trl.reference()),
+            ),
+        }
+        return {
+            name: functools.partial(trainer_under_fsdp2_equals_stock_ddp, folder / name, *x)
+            for name, x in cases.items()
+        }
     found = [sft_equals_stock, callbacks_see_reduced_gradients, a_loss_finds_the_ddp_wrapper, trainer_resumes_exactly]
     named = {check.__name__: functools.partial(check, folder / check.__name__) for check in found}
     for flag in (True, False):

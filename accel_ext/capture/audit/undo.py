@@ -55,7 +55,8 @@ class Undo(torch_ops.TorchDispatchMode):
     def roll_back(self) -> None:
         """Restore the saved values. It can be called again, after code that wrote to the same tensors unseen."""
         for tensor, value in reversed(self._saved):
-            tensor.data.copy_(value)
+            if tensor.untyped_storage().nbytes():  # FSDP2 frees a gathered weight, and leaves its shape.
+                tensor.data.copy_(value)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accel_ext._private import hf_transformers, torch_nn
+from accel_ext._private import hf_transformers, torch_fsdp, torch_nn
 from accel_ext._swap import swapped
 
 
@@ -30,7 +30,7 @@ def plain_projection(head: nn.Module) -> nn.Linear | None:
     saved, active = getattr(head, "modules_to_save", None), getattr(head, "active_adapters", [])
     if saved is not None and len(active) == 1 and active[0] in saved and not getattr(head, "disable_adapters", False):
         head = saved[active[0]]
-    return head if type(head) is nn.Linear else None
+    return head if torch_fsdp.own_class(head) is nn.Linear else None  # type: ignore[return-value]
 
 
 @contextlib.contextmanager

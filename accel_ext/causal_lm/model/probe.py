@@ -25,6 +25,7 @@ from accel_ext.causal_lm.head.last_mlp import LastMlp
 from accel_ext.check.sample import TOKEN_TYPES
 from accel_ext.fast_paths import Selection, selected
 from accel_ext.precision.layers.quantised import without_repacking
+from accel_ext.precision.layout import is_out_of_memory
 from accel_ext.step.context import running
 
 _TOKENS = 8
@@ -287,9 +288,9 @@ def _attempt(probe: Any, *args: Any) -> Any:
     """A model that a probe breaks is one that the shortcut does not suit."""
     try:
         return probe(*args)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError, ValueError, AttributeError, KeyError, IndexError):
+    except (RuntimeError, TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
         return None
 
 

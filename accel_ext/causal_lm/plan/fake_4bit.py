@@ -42,6 +42,13 @@ def replace_layers(model: PreTrainedModel, settings: Any) -> None:
     quantiser.postprocess_model(model)
 
 
+def unloaded_weight(shape: torch.Size) -> nn.Parameter:
+    """A weight of fused experts that the recipe would quantise, as `fake_weight` takes it."""
+    weight = nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+    vars(weight).update(quant_state=None, blocksize=64, quant_type="nf4", compress_statistics=True)
+    return weight
+
+
 def fake_weight(weight: Any, dtype: torch.dtype) -> tuple[nn.Parameter, int]:
     """Under a fake tensor mode: the packed form of an unloaded `weight`, and its bytes, scales included."""
     from bitsandbytes.functional import QuantState

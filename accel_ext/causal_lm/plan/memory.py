@@ -5,7 +5,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -14,21 +14,26 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from accel_ext._private import hf_transformers, torch_ops
+from accel_ext._swap import swapped
 from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.causal_lm.head.chunked import planned_device
 from accel_ext.causal_lm.loss import causal_lm_loss
+from accel_ext.compile.adapters import with_fused_lora
+from accel_ext.memory.savers import InUse, blocks_in, save_memory
 from accel_ext.optim.buffers.products import add_product
 from accel_ext.precision import casting
 from accel_ext.precision.layers import bridges, quantised
-from accel_ext.precision.layout import GIB, LAYOUTS, card_memory, state_bytes
+from accel_ext.precision.layout import GIB, LAYOUTS, card_memory, has_room_for_whole_gradients, state_bytes
 from accel_ext.precision.policy import AUTOCAST_DTYPES, PrecisionPolicy
 from accel_ext.precision.report import format_table
 from accel_ext.step.context import AddProduct, StepContext, running
 
 from . import fake_4bit
 from .repeated_blocks import skip_repeated_blocks
+from .sharding import Gathering, Phases, gathering_of
 
 USABLE_SHARE = 0.93  # the CUDA context, library workspaces and fragmentation take the rest
+_CPU_WORKSPACES = 0.08  # of the tensors' bytes. A CPU's kernels take these from the same memory.
 
 
 def enable_activation_checkpointing(model: PreTrainedModel) -> None:
@@ -43,6 +48,11 @@ class LiveBytes(torch_ops.TorchDispatchMode):
         super().__init__()
         self.now = self.peak = self.largest = 0
         self._counted: set[int] = set()
+
+    def take_peak(self) -> int:
+        """Return the peak, and start it afresh."""
+        peak, self.peak = self.peak, self.now
+        return peak
 
     def _freed(self, identity: int, size: int) -> None:
         self._counted.discard(identity)
@@ -82,6 +92,21 @@ class PlanRow:
     moments: int
     activations: int
     largest_tensor: int
+    blocks: int = 0  # that can be checkpointed
+    host: int = 0  # the blocks' inputs that wait in main memory
+    gathering: Gathering | None = field(default=None, repr=False, compare=False)
+
+    def sharded(self, shards: int, capacity: int) -> "PlanRow":
+        """The same for each of `shards` cards under FSDP2. What it gathers counts among the activations."""
+        if shards == 1 or (whole := self.gathering) is None:
+            return self
+        weights = (self.weights - whole.scales) // shards + whole.scales
+        masters, gradients, moments = (size // shards for size in self.parts[1:4])
+        waits = has_room_for_whole_gradients(whole.trainable, weights - whole.scales + 3 * gradients, capacity)
+        gradients += 4 * whole.trainable * waits
+        return replace(
+            self, weights=weights, masters=masters, gradients=gradients, moments=moments, activations=whole.peak(shards)
+        )
 
     @property
     def parts(self) -> tuple[int, ...]:
@@ -177,11 +202,17 @@ def _plan_row(
     moments: str,
     dtype: torch.dtype | None,
     layout: str,
-    checkpointing: bool,
+    checkpointing: int,
+    tile: int | None,
+    offload: bool,
 ) -> PlanRow:
     with torch.device("meta"):
         model = build(dtype)
-    if checkpointing:
+    blocks = blocks_in(list(model.modules()))
+    count = len(blocks) if checkpointing is True else checkpointing
+    if blocks and (count or tile):
+        save_memory(model, checkpointed_blocks=count, tile=tile, offload=offload)
+    elif checkpointing:
         enable_activation_checkpointing(model)
     trained = {p for p in model.parameters() if p.requires_grad}
     quantised.refuse_untrainable(model, trained)
@@ -198,10 +229,23 @@ def _plan_row(
         )
         with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live, fake_4bit.OpenProducts():
             skip_repeated_blocks(model, live)
+            modules, peaks, inputs = list(model.modules()), [0], [0]
+            scope.enter_context(swapped(with_fused_lora(modules) + InUse(modules).swaps()))
+            model.get_output_embeddings().register_forward_pre_hook(lambda *_: peaks.append(live.take_peak()))  # type: ignore[operator]
+            for block in blocks[-1:] if offload else ():
+                block.register_forward_pre_hook(lambda _, args: inputs.append(args[0].nbytes))
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
+            in_the_head, after_forward = live.take_peak(), live.now
             loss.backward()
-    return PlanRow(layout, checkpointing, state[0], state[1], state[2], state[3], live.peak, live.largest)
+    phases = Phases(in_the_head, after_forward, max(*peaks, live.peak))
+    activations = max(phases)
+    activations += round(_CPU_WORKSPACES * (activations + sum(state))) if planned_device.get() == "cpu" else 0
+    host = count * (1 << (max(inputs) - 1).bit_length()) if offload else 0  # Pinned memory comes in powers of two.
+    gathering = gathering_of(model, (dtype or torch.float32).itemsize, phases)
+    weights, masters, gradients, kept = state
+    sizes = activations, live.largest, len(blocks), host
+    return PlanRow(layout, bool(checkpointing), weights, masters, gradients, kept, *sizes, gathering)
 
 
 def plan_memory(
@@ -216,7 +260,10 @@ def plan_memory(
     load_in_4bit: bool = False,
     moments: str = "auto",
     layouts: Sequence[str] = ("fp32", "compact"),
-    checkpointing: Sequence[bool] = (False, True),
+    checkpointing: Sequence[int] = (False, True),
+    tile: int | None = None,
+    offload: bool = False,
+    shards: int = 1,
 ) -> MemoryPlan:
     """Plan one uncompiled AdamW step, for each layout of the masters, with and without activation checkpointing.
 
@@ -229,7 +276,10 @@ def plan_memory(
             of a checkpoint that is already in 4 bits is planned with its own settings, whatever this says.
         moments: `"auto"` or `"int8"`, as in `PrecisionPolicy`.
         layouts: The layouts of the masters that get rows. Each row of a large model takes a few seconds.
-        checkpointing: The settings of activation checkpointing that get rows.
+        checkpointing: The settings of activation checkpointing that get rows: `True`, `False` or a number of blocks.
+        tile: As in `save_memory`.
+        offload: As in `save_memory`.
+        shards: Plan for each of this many cards under FSDP2.
     """
     if moments not in ("auto", "int8"):
         raise ValueError(f"moments must be 'auto' or 'int8', not {moments!r}.")
@@ -267,13 +317,15 @@ def plan_memory(
     try:
         with torch.random.fork_rng([]):
             rows = [
-                plan(dtype or (torch.bfloat16 if layout == "compact" else None), layout, recomputes)
+                plan(dtype or (torch.bfloat16 if layout == "compact" else None), layout, recomputes, tile, offload)
                 for layout in layouts
                 for recomputes in checkpointing
             ]
     finally:
         planned_device.reset(token)
     flags = ("--moments int8",) * (moments == "int8") + ("--load_in_4bit",) * load_in_4bit
+    notes += [f"The sizes are for each of {shards} cards under FSDP2."] * (shards > 1)
+    rows = [row.sharded(shards, capacity) for row in rows]
     return MemoryPlan(tuple(rows), capacity, batch_size, block_size, mixed_precision, tuple(notes), flags)
 
 

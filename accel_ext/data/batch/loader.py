@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from .read_ahead import read_ahead
 from .splits import Splits
 
 IGNORED = -100
+_NARROWEST = 16
 
 Batch = dict[str, torch.Tensor]
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class Loader:
     processes: int = 1
     device: torch.device | None = None
     documents_apart: bool = False  # in plain text, whose rows hold documents joined by EOS
+    most_tokens: int | None = None  # A micro-batch with more, padding included, is cut into smaller ones.
 
     @property
     def rows_per_update(self) -> int:
@@ -116,13 +118,28 @@ class Loader:
 
     def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
         data = self.data
-        for shared in in_groups(rows, self.batch_size * self.processes):
+        for shared, size in self.micro_batches(rows):
             rows_here = shared[self.rank :: self.processes]
             if self.documents_apart:
                 rows_here = [
                     [piece for stretch in row for piece in _documents(stretch, data.pad_id)] for row in rows_here
                 ]
-            yield collate(rows_here, self.batch_size, data.block_size, data.pad_id, data.packed or self.documents_apart)
+            width = self._tokens_in_a_row(shared) if self.most_tokens else data.block_size
+            yield collate(rows_here, size, width, data.pad_id, data.packed or self.documents_apart)
+
+    def micro_batches(self, rows: Iterator[Any]) -> Iterator[tuple[list[Any], int]]:
+        """Yield the rows that all processes take at one time, and the size of each process's batch."""
+        for shared in in_groups(rows, self.batch_size * self.processes):
+            most = max(self.most_tokens // self._tokens_in_a_row(shared), 1) if self.most_tokens else self.batch_size
+            size = -(-self.batch_size // -(-self.batch_size // most))  # so that the parts are even
+            yield from ((part, size) for part in in_groups(iter(shared), size * self.processes))
+
+    def _width_for(self, tokens: int) -> int:
+        """One of a few widths, for the models whose batches `unpad` must leave as they are."""
+        return min(self.data.block_size, max(_NARROWEST, 1 << (tokens - 1).bit_length()))
+
+    def _tokens_in_a_row(self, shared: list[Row]) -> int:
+        return self._width_for(max(sum(map(len, row)) for row in shared))
 
     def _weight(self, batch: Batch) -> int:
         return int((batch["labels"][:, 1:] != IGNORED).sum())

@@ -11,13 +11,12 @@ from accel_ext.data.store.corpus import Corpus
 from accel_ext.data.store.tokenizing import Encoder
 from accel_ext.data.tally import Tally
 
-from .loader import Batch, Loader, collate, in_groups
+from .loader import Batch, Loader, collate
 from .packing import Row, Rows
 from .splits import Splits
 
 _FORMAT = "pairs 2"  # Change this with any change to how pairs become tokens.
 _BETWEEN_SIDES = np.zeros(0, dtype=np.int32)
-_NARROWEST = 16
 
 
 class PairEncoder(Encoder):
@@ -120,25 +119,27 @@ class PairLoader(Loader):
     def _batches(self, rows: Iterator[Any]) -> Iterator[Batch]:
         pairs: list[Pair] = list(rows)
         tokens = sum(int((example >= 0).sum()) for pair in pairs for example in pair.chosen) / len(pairs)
-        for shared in in_groups(iter(pairs), self.batch_size * self.processes):
-            yield self.share_of(shared) | {"chosen_tokens": torch.tensor(tokens)}
+        for shared, size in self.micro_batches(iter(pairs)):
+            yield self.share_of(shared, size) | {"chosen_tokens": torch.tensor(tokens)}
+
+    def _tokens_in_a_row(self, shared: list[Row]) -> int:
+        return max(map(len, shared)) * self._width_for(max(len(example) for pair in shared for example in pair))
 
     def _weight(self, batch: Batch) -> int:
         return int(batch["is_pair"].sum())
 
-    def share_of(self, shared: Sequence[Pair]) -> Batch:
+    def share_of(self, shared: Sequence[Pair], size: int | None = None) -> Batch:
         """This process's batch of the pairs that all processes take at one time, without `chosen_tokens`."""
-        data, real = self.data, shared[self.rank :: self.processes]
+        data, real, size = self.data, shared[self.rank :: self.processes], size or self.batch_size
         unlabelled = [np.array([~data.pad_id])]
-        pairs = [*real, *[Pair(unlabelled, unlabelled, np.zeros(2, np.float32))] * (self.batch_size - len(real))]
+        pairs = [*real, *[Pair(unlabelled, unlabelled, np.zeros(2, np.float32))] * (size - len(real))]
         sides = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
         rows = [[example] for side in sides for example in side]
         lengths = torch.tensor([len(example) for (example,) in rows])
-        # One of a few widths, for the models whose batches `unpad` must leave as they are.
-        width = min(data.block_size, max(_NARROWEST, 1 << (int(lengths.max()) - 1).bit_length()))
+        width = self._width_for(int(lengths.max()))
         return collate(rows, len(rows), width, data.pad_id, packed=False) | {
             "attention_mask": (torch.arange(width) < lengths.unsqueeze(1)).long(),
             "sides": torch.tensor([index for index, side in enumerate(sides) for _ in side]),
             "reference_logprobs": torch.from_numpy(np.stack([pair.reference for pair in pairs], axis=1).ravel()),
-            "is_pair": torch.arange(self.batch_size) < len(real),
+            "is_pair": torch.arange(size) < len(real),
         }

@@ -12,7 +12,7 @@ from .options import Options
 
 RULES = "the version of the rules for what trains"  # a setting that version 0.1.0 did not record
 DATA = "the tokenised data"
-NEWEST_RULES = 3  # Since these, LoRA adapts fused experts by default.
+NEWEST_RULES = 4  # From 3 on, LoRA adapts fused experts by default. From 4 on, --load_in_4bit quantises them.
 
 
 def saved_settings(options: Options) -> dict[str, str] | None:

@@ -108,9 +108,9 @@ class Options:
     overwrite_cache: bool = _option(False, truth, "tokenise again")
 
     # Training
-    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "rows per micro-batch", fixed=True)
+    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "rows per micro-batch")
     per_device_eval_batch_size: int = _option(8, _BATCH_SIZE, "rows per evaluation batch")
-    gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update", fixed=True)
+    gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update")
     learning_rate: float = _option(5e-5, number(), "AdamW's peak rate", fixed=True)
     weight_decay: float = _option(0.0, number(), "for all weights but norms and biases", fixed=True)
     max_grad_norm: float = _option(1.0, number(), "clip gradients to this norm; 0 turns clipping off", fixed=True)
@@ -136,11 +136,12 @@ class Options:
     master_weights: str = _option("auto", one_of("auto", "fp32", "compact"), "layout of the fp32 master weights")
     moments: str = _option("auto", one_of("auto", "int8"), "int8 keeps AdamW's moments in 8 bits")
     load_in_4bit: bool = _option(False, truth, "quantise the frozen base of a LoRA run to 4 bits (QLoRA)", fixed=True)
-    gradient_checkpointing: bool = _option(False, truth, "recompute activations to save memory")
+    gradient_checkpointing: bool | None = _option(None, truth, "recompute all activations (default: as few as will do)")
     compile: str = _option("auto", _SWITCH, "compile the step; auto follows the launch profile")
     capture: str = _option("auto", _SWITCH, "capture the step as a graph; auto follows the launch profile")
     dry_run: bool = _option(False, truth, "show the data, one example and the memory plan; load no weights")
-    gpu_memory: int | None = _option(None, size, "make the memory plan for a card of this size, such as 24GiB")
+    gpu_memory: int | None = _option(None, size, "the memory that the run may use, such as 24GiB (default: the card's)")
+    num_gpus: int | None = _option(None, integer(1), "with --dry_run, plan for FSDP2 on this many cards")
 
     # Evaluation
     eval_steps: int | str = _option("epoch", interval("epoch"), "evaluate every N updates, or each epoch")

@@ -191,6 +191,7 @@ def _checked(options: T) -> T:
             "--validation_file needs data to train on; pass --train_file or --dataset_name",
         ),
         (options.streaming and options.max_train_steps is None, "a stream has no known length; pass --max_train_steps"),
+        (options.num_gpus and not options.dry_run, "--num_gpus is for --dry_run; give the launcher --num_processes"),
         (stray, f"--{stray and stray[0]} needs --lora_rank or --adapter"),
         (from_scratch and not options.tokenizer_name, "training from scratch needs --tokenizer_name"),
         (

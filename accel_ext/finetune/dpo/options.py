@@ -28,7 +28,7 @@ class DPOOptions(Options):
     refused: ClassVar[dict[str, str]] = REFUSED | _OF_TRL
     sequences_per_row: ClassVar[int] = 2
 
-    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "pairs per micro-batch", fixed=True)
+    per_device_train_batch_size: int = _option(8, _BATCH_SIZE, "pairs per micro-batch")
     per_device_eval_batch_size: int = _option(8, _BATCH_SIZE, "pairs per evaluation batch")
     learning_rate: float = _option(1e-6, number(), "AdamW's peak rate", fixed=True)
     beta: float = _option(0.1, number(zero=False), "higher values keep the model nearer the reference", fixed=True)

@@ -22,8 +22,8 @@ from tqdm.auto import tqdm
 
 from accel_ext import DivergenceError, Step, WeightedLoss
 from accel_ext.causal_lm.unpadding.batches import unpad_for_sums
-from accel_ext.data.batch.loader import Batch, in_groups
-from accel_ext.data.batch.pairs import Pair, PairLoader
+from accel_ext.data.batch.loader import Batch
+from accel_ext.data.batch.pairs import PairLoader
 from accel_ext.data.store.cache import default_cache_dir
 from accel_ext.errors import brief
 from accel_ext.finetune.report.summary import labelled
@@ -71,7 +71,7 @@ def score_pairs(job: DPOJob, step: Step, evaluator: Evaluator) -> None:
         return data.epoch(options.seed, 0)
 
     # A fault in a fast path must be found before it is in the scores.
-    batch = train.share_of(list(itertools.islice(first_epoch(), train.batch_size * train.processes)))
+    batch = train.share_of(*next(train.micro_batches(first_epoch())))
     step.check(
         batch | {"reference_logprobs": batch["reference_logprobs"].nan_to_num(), "chosen_tokens": torch.ones(())}
     )
@@ -100,7 +100,9 @@ class _Pass:
         `facts` are all that the values depend on. Returns what was done, in words.
         """
         options, is_main = self.job.options, self.job.accelerator.is_main_process
-        key = hashlib.sha256(json.dumps([name, self.loader.batch_size, facts]).encode()).hexdigest()[:32]
+        key = hashlib.sha256(
+            json.dumps([name, self.loader.batch_size, self.loader.most_tokens, facts]).encode()
+        ).hexdigest()[:32]
         folder = Path(options.cache_dir).expanduser() if options.cache_dir else default_cache_dir()
         path = folder / f"reference-{key}.bin"
         # Only the main process uses the file, so the processes agree even if they do not share a disk.
@@ -127,17 +129,18 @@ class _Pass:
 
     def _scored(self, start: int, end: int) -> np.ndarray:
         loader, accelerator = self.loader, self.job.accelerator
-        size, results = loader.batch_size * loader.processes, []
-        groups: Iterator[list[Pair]] = in_groups(itertools.islice(self.pairs(), start, end), size)
+        results, counts = [], []
         quiet = not accelerator.is_main_process
         with tqdm(
             desc="Reference", unit=" pairs", initial=start, total=end, leave=False, delay=1, disable=quiet
         ) as bar:
-            for shared in groups:
-                results.append(self.step.evaluate(loader.share_of(shared), self.score).metrics["logprobs"])
+            for shared, size in loader.micro_batches(itertools.islice(self.pairs(), start, end)):
+                results.append(self.step.evaluate(loader.share_of(shared, size), self.score).metrics["logprobs"])
+                counts.append(len(shared))
                 bar.update(len(shared))
-        here = torch.stack(results).unflatten(1, (2, -1)).numpy(force=True)  # [batches, 2, batch_size]
-        values = np.stack(gather_object([here])).transpose(1, 3, 0, 2).reshape(-1, 2)[: end - start]
+        everywhere = gather_object([[result.view(2, -1).numpy(force=True) for result in results]])
+        batches = (np.stack(shares).transpose(2, 0, 1).reshape(-1, 2) for shares in zip(*everywhere, strict=True))
+        values = np.concatenate([batch[:count] for batch, count in zip(batches, counts, strict=True)])
         if not np.isfinite(values).all():
             raise DivergenceError(
                 "the starting model gives a reply a log-probability that is not finite; check the weights, or use "

@@ -16,6 +16,7 @@ from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
 from accel_ext.precision.layers.quantised import is_quantised
 
+from .experts import expert_weights
 from .models import load_vocabulary
 from .multimodal import towers
 from .vocabulary import ROWS, Vocabulary, resize
@@ -74,30 +75,6 @@ def _matches(name: str, pattern: str) -> bool:
     Whole dotted parts match, anywhere in the name: `layers.1` is not `layers.10`.
     """
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
-
-
-def expert_weights(model: nn.Module) -> list[str]:
-    """Name the weights of fused experts.
-
-    Fused experts keep each projection of all the experts in one 3-D weight, and have no linear layers.
-    """
-    return [
-        f"{layer}.{name}"
-        for layer, module in model.named_modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if weight.ndim == 3 and (".experts." in f"{layer}." or type(module).__name__.endswith("Experts"))
-    ]
-
-
-def frozen_experts(model: nn.Module) -> list[str]:
-    """The weights of fused experts that neither train nor have an adapter."""
-    modules: Any = model.modules()
-    adapted = {module.get_param() for module in modules if hasattr(module, "parameter_name")}
-    return [
-        name.replace(".base_layer", "")
-        for name in expert_weights(model)
-        if model.get_parameter(name) not in adapted and not re.search("modules_to_save|original_module", name)
-    ]
 
 
 def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], begun_by_0_1: bool) -> "LoraConfig":

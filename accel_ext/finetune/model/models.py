@@ -147,10 +147,10 @@ def vocabulary_size(options: Options, config: PreTrainedConfig, tokenizer: PreTr
     return vocabulary_of(options, config, tokenizer).rows or config.get_text_config().vocab_size
 
 
-def build_model(options: Options, config: PreTrainedConfig) -> Any:
+def build_model(options: Options, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> Any:
     """A model with new weights, or with none under `torch.device("meta")`."""
     return transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=options.trust_remote_code
+        copy.deepcopy(config), dtype=dtype, trust_remote_code=options.trust_remote_code
     )
 
 

@@ -3,27 +3,26 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from accel_ext import Accelerator
+from accel_ext._private import torch_fsdp
 from accel_ext.distributed import all_or_none
 from accel_ext.finetune.files import tensor_files
 from accel_ext.precision import compact
 from accel_ext.precision.layers.quantised import is_packed
+from accel_ext.precision.unread import Unread
 
-_GATHERED = ".gathered"
+_GATHERED = ".gathered.safetensors"
 Weights = dict[str, Tensor]  # by the names of the unwrapped model. Read each through `on_host`.
 
 
 def live_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
     """The model's own tensors, but for the frozen weights of its base. Nothing is copied."""
     plain = accelerator.unwrap_model(model, keep_torch_compile=False)
-    state, named = plain.state_dict(), dict(plain.named_parameters(remove_duplicate=False))
+    state, named = plain.state_dict(keep_vars=True), dict(plain.named_parameters(remove_duplicate=False))
     # A frozen part of an adapter is kept: it was drawn at random, so it cannot be loaded again.
     frozen = {name for name, weight in named.items() if not weight.requires_grad and ".lora_" not in name}
     # Beside its parameters, a quantised layer has scales and settings in the state dict.
@@ -35,13 +34,15 @@ def live_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
     }
 
 
+def _master_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.requires_grad else tensor.dtype
+
+
 def on_host(tensor: Tensor) -> Tensor:
     """The whole master, which may be the tensor's own memory. For a sharded one, every process must call this."""
-    if compact.is_compact(tensor):
-        return compact.master_of(tensor)
-    if isinstance(tensor, DTensor):
-        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor().cpu()
-    return tensor.detach().cpu()
+    if isinstance(tensor, Unread):
+        return tensor.values_now()
+    return torch_fsdp.whole(compact.master_of(tensor) if compact.is_compact(tensor) else tensor.detach()).cpu()
 
 
 def trained_weights(accelerator: Accelerator, model: nn.Module) -> Weights:
@@ -61,7 +62,8 @@ def gathered(accelerator: Accelerator, model: nn.Module, folder: Path) -> Iterat
         return
     tensors = ((name, on_host(tensor)) for name, tensor in weights.items())
     places = {
-        name: tensor_files.Stored(_GATHERED, tensor_files.spec_of(x.shape, x.dtype)) for name, x in weights.items()
+        name: tensor_files.Stored(_GATHERED, tensor_files.spec_of(x.shape, _master_dtype(x)))
+        for name, x in weights.items()
     }
     with contextlib.ExitStack() as stack:
 
@@ -71,7 +73,8 @@ def gathered(accelerator: Accelerator, model: nn.Module, folder: Path) -> Iterat
                     return {}
                 stack.callback((folder / _GATHERED).unlink, missing_ok=True)
                 tensor_files.write(folder, places, tensors)
-                return load_file(folder / _GATHERED)
+                stored = tensor_files.stored_in([folder / _GATHERED])
+                return {name: Unread(x.read, x.spec.shape, x.spec.dtype, "cpu") for name, x in stored.items()}
             finally:
                 for _ in tensors:  # The other processes wait for this one at each tensor.
                     pass
@@ -85,7 +88,5 @@ def put_back(accelerator: Accelerator, model: nn.Module, weights: Weights) -> No
     state = {}
     for name, own in live_weights(accelerator, model).items():
         if name in weights:
-            state[name] = weights[name].to(torch.float32 if own.requires_grad else own.dtype)
-            if isinstance(own, DTensor):
-                state[name] = distribute_tensor(state[name], own.device_mesh, own.placements, src_data_rank=None)
+            state[name] = torch_fsdp.part_of(weights[name].to(_master_dtype(own)), own)
     accelerator.unwrap_model(model, keep_torch_compile=False).load_state_dict(state, strict=False)

@@ -41,7 +41,8 @@ def untrained_tokens(
     """The added tokens among the labels that the model all but never expects where the data has them."""
     marks = {at for at, token in tokenizer.added_tokens_decoder.items() if token.special or str(token)[:1] in "<["}
     occasions = _occasions(data, ({*stops} | marks) & data.label_ids() - {tokenizer.unk_token_id})
-    moves = bool(occasions) and not any(map(is_packed, model.parameters())) and _fits(model, device)
+    is_placed = model.device == device or any(map(is_packed, model.parameters()))
+    moves = bool(occasions) and not is_placed and _fits(model, device)
 
     def is_expected(token: int, stretch: np.ndarray) -> bool:
         ids = torch.tensor(stretch, dtype=torch.long, device=model.device)

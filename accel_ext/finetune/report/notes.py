@@ -12,7 +12,7 @@ from accel_ext.data import Splits
 from accel_ext.data.chat.specials import special_tokens
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.model.adapter_base import check_base
-from accel_ext.finetune.model.adapting import expert_weights, frozen_experts
+from accel_ext.finetune.model.experts import expert_weights, frozen_experts, quantises_experts
 from accel_ext.finetune.model.models import load_config
 from accel_ext.finetune.model.multimodal import lacks_processor, whole_class
 from accel_ext.finetune.model.quantised import WIDENED, bits_of, method_of
@@ -105,8 +105,8 @@ def notes_on_the_run(
         yield doubt
     if (method := method_of(config)) in WIDENED:
         yield f"the checkpoint is quantised with {method}, which has no backward pass, so it is dequantised as it loads"
-    if bits_of(options, config) and (experts := expert_weights(model)):
-        yield f"bitsandbytes does not quantise fused experts, so {len(experts)} such weights keep their full size"
+    if bits_of(options, config) and not quantises_experts(model, options) and (experts := expert_weights(model)):
+        yield f"{len(experts)} weights of fused experts keep their size; --load_in_4bit quantises them in a new run"
     if options.dry_run and options.adapter and bits_of(options, config) == 4 and model.active_peft_config.use_dora:
         yield "on a 4-bit base, the memory plan counts DoRA as plain LoRA, which needs less"
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)

@@ -20,6 +20,7 @@ from accel_ext.finetune.config.defaults import choose_precision
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
 from accel_ext.finetune.model.adapting import adapt
+from accel_ext.finetune.model.experts import quantise_experts
 from accel_ext.finetune.model.models import choose_block_size, load_vocabulary
 from accel_ext.finetune.run.state import RunState
 from accel_ext.precision.layers.quantised import is_packed
@@ -136,9 +137,7 @@ def bracketed(shown: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> str:
     return text
 
 
-def memory_plan(
-    options: Options, config: PreTrainedConfig, mixed_precision: str, device: torch.device, **which: Any
-) -> Any:
+def memory_plan(options: Options, config: PreTrainedConfig, device: str, capacity: int, **which: Any) -> Any:
     """Plan the run's memory. `which` are the keywords of `plan_memory` that choose its rows."""
     rows, sequences = options.per_device_train_batch_size, options.sequences_per_row
     vocabulary = load_vocabulary(options)
@@ -147,10 +146,10 @@ def memory_plan(
             config,
             batch_size=rows * sequences,
             block_size=choose_block_size(options, config),
-            mixed_precision=mixed_precision,
-            adapt=lambda model: adapt(model, options, vocabulary),
-            device="cuda" if options.gpu_memory or device.type == "cuda" else "cpu",
-            capacity=options.gpu_memory,
+            mixed_precision=str(options.mixed_precision),
+            adapt=lambda model: quantise_experts(adapt(model, options, vocabulary), options),
+            device=device,
+            capacity=capacity,
             load_in_4bit=options.load_in_4bit,
             moments=options.moments,
             **which,

@@ -15,7 +15,6 @@ from filelock import FileLock, Timeout
 
 from accel_ext import Accelerator
 from accel_ext.checkpoint import latest_checkpoint
-from accel_ext.checkpoint.folders import process_count
 from accel_ext.errors import brief
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError, on_main
@@ -62,7 +61,7 @@ def choose_output(options: Options, accelerator: Accelerator) -> Output:
     choice: list[tuple[Path, Path | None] | RecipeError | None] = [None]
     if accelerator.is_main_process:
         try:
-            choice = [_choose(options, accelerator.num_processes)]
+            choice = [_choose(options)]
         except RecipeError as error:
             choice = [error]
         except (OSError, ValueError) as error:
@@ -75,15 +74,10 @@ def choose_output(options: Options, accelerator: Accelerator) -> Output:
     return Output(accelerator, options, *chosen)
 
 
-def _choose(options: Options, processes: int) -> tuple[Path, Path | None]:
+def _choose(options: Options) -> tuple[Path, Path | None]:
     wish = options.resume_from_checkpoint
     folder = Path(options.output_dir).expanduser() if options.output_dir else None
     checkpoint = _find_checkpoint(wish, folder) if wish else None
-    if checkpoint and (saved_by := process_count(checkpoint)) not in (None, processes):
-        raise RecipeError(
-            f"{checkpoint}: the number of processes was {saved_by}, is {processes}; launch {saved_by}, "
-            "since each has its own random state and share of the data"
-        )
     dated = Path("runs") / time.strftime(f"{options.recipe}-%Y%m%d-%H%M%S")
     folder = folder or (checkpoint.parent if checkpoint else dated)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())

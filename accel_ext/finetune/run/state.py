@@ -23,6 +23,8 @@ _PRECISION, _LABELS = "the mixed precision", "the version of the labels"
 _NOT_ALWAYS_RECORDED = ("--max_grad_norm", _PRECISION)  # Checkpoints of version 0.1.0 lack these.
 _MOMENTS = "--moments"  # It may change, but the run is then no longer the same, so the user is told.
 BASE, UNTRAINED = "the checksum of the base's weights", "the untrained tokens"
+_SHARES = ("--per_device_train_batch_size", "--gradient_accumulation_steps")
+_ROWS = f"the number of rows in an update ({' x '.join(_SHARES)} x processes)"
 _ONLY_TOLD = re.compile("(transformers|peft)_version$|name_or_path$|use_cache$|inference_mode$")
 _OF_A_FILE = re.compile(r".* in \w+\.json")
 
@@ -30,16 +32,24 @@ _OF_A_FILE = re.compile(r".* in \w+\.json")
 class Settings(dict[str, str]):
     """What a resumed run must share with the run that saved the checkpoint: JSON values, by the name users know."""
 
-    def __init__(self, options: Options, data: Splits) -> None:
+    def __init__(self, options: Options, data: Splits, saved_by: int = 1) -> None:
+        """`saved_by` is the number of processes that wrote the checkpoint."""
         fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
         values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest, _LABELS: 3}
+        self._loader = Loader(
+            data,
+            options.per_device_train_batch_size,
+            options.gradient_accumulation_steps,
+            processes=PartialState().num_processes,
+        )
+        values[_ROWS] = self._loader.rows_per_update
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
         values |= {"--packing": True} if documents_apart(options, data) else {}
         values |= {} if was_begun_by_0_1(options) else {RULES: rules_of(options)}
         super().__init__({name: json.dumps(value) for name, value in values.items()})
-        self._options, self._data = options, data
+        self._options, self._data, self._saved_by = options, data, saved_by
         # A checkpoint from before an option existed was made with its default.
         self._defaults = {f"--{item.name}": json.dumps(item.default) for item in fixed}
 
@@ -54,7 +64,8 @@ class Settings(dict[str, str]):
         later += [] if any(map(_OF_A_FILE.fullmatch, saved)) else filter(_OF_A_FILE.fullmatch, self)
         # A base that is known by its weights and its config may be anywhere.
         moved = {"--model_name_or_path": self["--model_name_or_path"]} if BASE in saved else {}
-        return self._defaults | {name: self[name] for name in later} | saved | moved | {_LABELS: self[_LABELS]}
+        rows = {_ROWS: saved.get(_ROWS) or str(self._saved_by * math.prod(int(saved[name]) for name in _SHARES))}
+        return self._defaults | rows | {name: self[name] for name in later} | saved | moved | {_LABELS: self[_LABELS]}
 
     def has_new_labels(self, saved: dict[str, str]) -> bool:
         """Whether an earlier version may have labelled this same data differently. Its digest cannot tell."""
@@ -66,8 +77,7 @@ class Settings(dict[str, str]):
         options = self._options
         if options.max_train_steps is not None:
             return options.max_train_steps
-        shares = (options.per_device_train_batch_size, options.gradient_accumulation_steps)
-        return count_updates(options, Loader(self._data, *shares, processes=PartialState().num_processes))
+        return count_updates(options, self._loader)
 
 
 @dataclass

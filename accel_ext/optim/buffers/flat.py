@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_ext._private import torch_nn, torch_ops
+from accel_ext._private import torch_fsdp, torch_nn, torch_ops
 
 MIN_WIDTH = 16
 _WIDTHS = (1024, 512, 256, 128, 64, 32)
@@ -29,12 +29,13 @@ class Bucket:
 class FlatLayout:
     """Each parameter fills whole rows of a `[rows, width]` bucket, so a row has one set of hyperparameters.
 
-    `block` fixes the width, for moments that have a scale for each row.
+    `block` fixes the width, for moments that have a scale for each row. Of a sharded parameter, the buffers hold this
+    process's shard.
     """
 
     def __init__(self, parameters: Sequence[Tensor], block: int | None = None) -> None:
         self.parameters = list(parameters)
-        sizes = [p.numel() for p in parameters]
+        sizes = list(map(torch_fsdp.room_for, parameters))
         self.size = sum(sizes)
         widths = (w for w in _WIDTHS if sum(-n % w for n in sizes) <= _MAX_PADDING * self.size)
         self.width, self._has_blocks = block or next(widths, MIN_WIDTH), block is not None
@@ -43,7 +44,7 @@ class FlatLayout:
         self.buckets: list[Bucket] = []
         open_buckets: dict[tuple[torch.dtype, torch.device], Bucket] = {}
         for index, parameter in enumerate(parameters):
-            rows = -(-parameter.numel() // self.width)
+            rows = -(-sizes[index] // self.width)
             kind = (parameter.dtype, parameter.device)
             if kind not in open_buckets or open_buckets[kind].rows + rows > limit:
                 open_buckets[kind] = Bucket(*kind)
@@ -57,10 +58,12 @@ class FlatLayout:
         buffer = torch.zeros(bucket.rows, self.width, dtype=dtype, device=bucket.device)
         views = {}
         for index, first_row, _ in bucket.members:
-            parameter = self.parameters[index]
-            strides = torch.empty_like(parameter, device="meta").stride()
+            shard = torch_fsdp.local(parameter := self.parameters[index])
+            strides = torch.empty_like(shard, device="meta").stride()
             # `.data` gives each view a version counter of its own, which tells whether backward wrote to it.
-            views[index] = buffer.as_strided(parameter.shape, strides, first_row * self.width).data
+            views[index] = torch_fsdp.like(
+                parameter, buffer.as_strided(shard.shape, strides, first_row * self.width).data
+            )
         return buffer, views
 
     def owners(self, bucket: Bucket) -> Tensor:
@@ -101,6 +104,8 @@ def as_one_matrix(matrices: Sequence[Tensor]) -> Tensor | None:
 
 def standalone(tensor: Tensor) -> Tensor:
     """The same memory under a storage object of its own. Savers drop or refuse tensors that share a storage."""
+    if torch_fsdp.is_sharded(tensor) and not isinstance(tensor, nn.Parameter):
+        return torch_fsdp.like(tensor, standalone(torch_fsdp.local(tensor)))
     if type(tensor) is not Tensor or tensor.is_sparse or tensor.is_quantized or not torch_ops.has_values(tensor):
         return tensor
     if tensor.numel() == 0 or tensor.untyped_storage().nbytes() == tensor.nbytes:

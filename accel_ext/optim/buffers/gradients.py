@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 from torch import Tensor
 
-from accel_ext._private import torch_dynamo, torch_ops
+from accel_ext._private import torch_dynamo, torch_fsdp, torch_ops
 
 from . import kernels
 from .flat import FlatLayout
@@ -50,9 +51,11 @@ class FlatGradients:
             self.buffers.append(buffer)
             views |= bucket_views
             for index, first_row, rows in bucket.members:
-                if used := self.parameters[index].numel() % self.layout.width:
-                    self._padding.append(buffer[first_row + rows - 1, used:])
+                own = buffer[first_row : first_row + rows].view(-1)
+                if len(unused := own[torch_fsdp.local(self.parameters[index]).numel() :]):
+                    self._padding.append(unused)
         self.views = [views[index] for index in range(len(views))]
+        self._shards_of_views = list(map(torch_fsdp.local, self.views))
         self.index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
         # A tensor, so that the CPU tape replays each change to it. NumPy reads it faster.
         self._stale_flags = torch.zeros(len(self.views), dtype=torch.bool, device="cpu")
@@ -97,7 +100,7 @@ class FlatGradients:
             self._stale_flags.copy_(torch.from_numpy(self._from_products.copy()))
             torch_ops.zero_all([view for view, stale in zip(self.views, self._stale, strict=True) if not stale])
         self._from_products[:] = False
-        self._versions = list(map(torch_ops.version_of, self.views))
+        self._versions = list(map(torch_ops.version_of, self._shards_of_views))
 
     def before_backward(self) -> None:
         self.show(mask_of((~self._stale).tolist()))
@@ -121,7 +124,8 @@ class FlatGradients:
         self.shown = (1 << len(self.views)) - 1
         if self._has_marks:
             self._stale_flags.zero_()
-        changes = zip(map(torch_ops.version_of, self.views), self._versions, self._from_products.tolist(), strict=True)
+        versions = map(torch_ops.version_of, self._shards_of_views)
+        changes = zip(versions, self._versions, self._from_products.tolist(), strict=True)
         return mask_of([from_product or now != before for now, before, from_product in changes])
 
     def adopt(self) -> int:
@@ -193,56 +197,28 @@ class FlatGradients:
             buffer.zero_()
 
 
-class ShardedGradients:
-    """The same interface over FSDP2, which allocates and reduces the gradients itself."""
+class ShardedGradients(FlatGradients):
+    """This process's shards of the gradients, to which FSDP2 adds what it has averaged.
 
-    shown = 0
-    buffers: Sequence[Tensor] = ()
+    Parameters that FSDP2 was told to ignore are whole on every process.
+    """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Sequence[Tensor], block: int | None = None) -> None:
+        super().__init__(parameters, block)
+        self.index_of = {}  # The model computes with gathered copies, so nothing may write to these directly.
+        self._whole = [view for view in self.views if not torch_fsdp.is_sharded(view)]
+        self._shards = max(map(torch_fsdp.shard_count, parameters), default=1)
 
-    def _local(self) -> list[Tensor]:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        return [g.to_local() if hasattr(g, "to_local") else g for g in gradients]
-
-    def show(self, mask: int) -> None:
-        pass
-
-    def before_forward(self, holds_old: bool = False) -> None:
-        pass
-
-    def before_backward(self) -> None:
-        pass
-
-    def after_backward(self) -> int:
-        return self.adopt()
-
-    def adopt(self) -> int:
-        return (1 << len(self.parameters)) - 1
-
-    def all_reduce(self) -> None:
-        """Average the gradients that FSDP2 has not.
-
-        FSDP2 has averaged what it shards. Parameters that it was told to ignore are still local.
-        """
-        for parameter in self.parameters:
-            if parameter.grad is not None and not hasattr(parameter.grad, "to_local"):
-                dist.all_reduce(parameter.grad)
-                parameter.grad /= dist.get_world_size()
+    def average_the_rest(self) -> None:
+        for view in self._whole:
+            dist.all_reduce(view)
+            view.div_(dist.get_world_size())
 
     def squares(self, compile: Compile) -> list[Tensor]:
-        gradients = [p.grad for p in self.parameters if p.grad is not None]
-        sharded = [g for g in gradients if hasattr(g, "full_tensor")]
-        terms = [g.float().square().sum() for g in gradients if not hasattr(g, "full_tensor")]
-        if sharded:
-            terms.append(torch.nn.utils.get_total_norm(sharded).full_tensor().square())  # type: ignore[attr-defined]
-        return terms
-
-    def multiply(self, factor: Tensor) -> None:
-        for gradient in self._local():
-            gradient.mul_(factor.to(gradient.device))
-
-    def zero(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+        """The squared norm of the whole gradient. Every process calls this."""
+        counted_too_often = [view.float().square().sum() * (1 / self._shards - 1) for view in self._whole]
+        if not (terms := super().squares(compile)):
+            return []
+        device = PartialState().device  # FSDP2 may keep the shards on the host.
+        dist.all_reduce(total := torch.stack([term.to(device) for term in (*terms, *counted_too_often)]).sum())
+        return [total * (self._shards / dist.get_world_size())]

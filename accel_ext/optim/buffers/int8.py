@@ -13,6 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from accel_ext._private import torch_fsdp
+
 BLOCK = 64
 CODE_DTYPES = {"exp_avg": torch.int8, "exp_avg_sq": torch.uint8}
 CODES, SCALES = "_codes", "_scales"  # after a moment's name, they make its keys in `optimizer.state`
@@ -63,9 +65,11 @@ def encode(value: Tensor, dtype: torch.dtype, threshold: Tensor | float) -> tupl
 
 def _pieces(value: Tensor, codes: Tensor, scales: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield matching pieces of the three. Blocks follow the order of the codes in memory, which is the parameter's."""
+    value, codes = torch_fsdp.local(value), torch_fsdp.local(codes)
+    scales = scales[: -(-codes.numel() // BLOCK)]  # A short shard leaves some unused.
     order = sorted(range(codes.ndim), key=codes.stride, reverse=True)
     flat = (tensor.permute(order).reshape(-1).split(_PIECE) for tensor in (value, codes))
-    return zip(*flat, scales.split(_PIECE // BLOCK), strict=True)
+    return zip(*flat, scales.split(_PIECE // BLOCK), strict=True) if len(scales) else iter(())
 
 
 def _as_blocks(flat: Tensor) -> Tensor:
@@ -85,7 +89,7 @@ def narrow(value: Tensor, codes: Tensor, scales: Tensor) -> None:
 def widen(state: Mapping[str, Tensor], name: str) -> Tensor:
     """One parameter's moment in bf16, on the host: the device has no room for it."""
     codes, scales = state[name + CODES].to(CODE_DTYPES[name]), state[name + SCALES]  # torch may have made them floats
-    value = torch.empty_like(codes, dtype=torch.bfloat16, device="cpu")
+    value = torch_fsdp.like(codes, torch.empty_like(torch_fsdp.local(codes), dtype=torch.bfloat16, device="cpu"))
     for target, codes_piece, scales_piece in _pieces(value, codes, scales):
         target.copy_(decode(_as_blocks(codes_piece), scales_piece.float()).view(-1)[: len(target)])
     return value

@@ -6,6 +6,8 @@ from typing import ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from accel_ext._private import torch_fsdp
+
 from . import int8
 from .flat import MIN_WIDTH, Bucket, FlatLayout
 
@@ -32,7 +34,7 @@ class Moments(ABC, Generic[Stored]):
 
     def assign(self, entry: Entry, name: str, value: Tensor) -> None:
         """Set one parameter's moment from a floating-point tensor of its shape, on any device."""
-        entry[name].copy_(value)
+        torch_fsdp.local(entry[name]).copy_(torch_fsdp.local(value))
 
     def at_least(self, second: Tensor, first: Tensor, ratio: Tensor) -> Tensor:
         """The second moment to divide by. Without rounding, it is never below `ratio` times the first's square."""

@@ -256,6 +256,10 @@ def run_4bit_layers(model: nn.Module, control: AutocastControl) -> None:
             _wrap(module, name, four_bit.forward)
 
 
+def run_4bit_experts(outermost: nn.Module) -> None:
+    _wrap(outermost, "forward", experts.with_4bit_weights)
+
+
 def save_masters_whole(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(type(module), "save_pretrained") and hasattr(vars(module).get("config"), "sub_configs"):

@@ -1,4 +1,4 @@
-"""Running fused experts in half precision.
+"""Running fused experts in half precision, or from 4 bits.
 
 Autocast does not cover grouped products, and transformers casts their input to the weight's dtype. So with fp32 masters
 the experts, which are most of such a model, would run in fp32, through a loop on the host that no graph can record.
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 from accel_ext._private import hf_transformers
 
+from . import four_bit
+
+PACKED, QUANT_STATES = "_4bit", "_accel_ext_quant_states"  # ends the name of a quantised weight; holds their scales
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _ALIGNMENT = 8  # a grouped product needs rows of whole 16-byte words
 
@@ -45,3 +48,21 @@ def autocast_weights(
     if torch.is_autocast_enabled(device) and hf_transformers.experts_implementation(module) in ("auto", "grouped_mm"):
         return call(_InHalf(module, torch.get_autocast_dtype(device)), hidden_states, *args, **kwargs)
     return call(module, hidden_states, *args, **kwargs)
+
+
+@torch.compiler.disable
+def with_4bit_weights(call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Give quantised experts their weights for one call. `module` is the experts, or peft's layers around them.
+
+    A parametrization would do this too, but beside another one peft never takes its own away again.
+    """
+    experts: Any = module.get_base_layer() if hasattr(module, "get_base_layer") else module  # type: ignore[operator]
+    states = vars(experts)[QUANT_STATES]
+    for name, state in states.items():
+        packed = getattr(experts, name + PACKED)
+        experts.register_buffer(name, four_bit.dequantised(packed, getattr(packed, "quant_state", state)))
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        for name in states:
+            delattr(experts, name)

@@ -15,6 +15,13 @@ from torch import Tensor
 _FEW_ROWS = 32  # bitsandbytes has kernels for generation that never write the dequantised weight
 
 
+def _dequantised(stored: list[Tensor], shape: list[int], blocks: list[int], kind: str, dtype: torch.dtype) -> Tensor:
+    kernels, (packed, scales, *nested) = torch.ops.bitsandbytes, stored
+    if nested:
+        scales = kernels.dequantize_blockwise.default(scales, *nested[:2], blocks[1], torch.float32).add_(nested[2])
+    return kernels.dequantize_4bit.default(packed, scales, blocks[0], kind, shape, dtype)
+
+
 def dequantise_and_multiply(
     x: Tensor,
     bias: Tensor | None,
@@ -31,12 +38,9 @@ def dequantise_and_multiply(
     `stored` is the packed weight and its scales. If those are quantised too, their own scales, table and offset follow,
     and `blocks` has a second size.
     """
-    kernels, (packed, scales, *nested) = torch.ops.bitsandbytes, stored
-    if nested:
-        scales = kernels.dequantize_blockwise.default(scales, *nested[:2], blocks[1], torch.float32).add_(nested[2])
     dtype = backward_dtype if backward else forward_dtype
     dtype = x.dtype if dtype == torch.float32 else dtype
-    weight = kernels.dequantize_4bit.default(packed, scales, blocks[0], kind, shape, dtype).to(x.dtype)
+    weight = _dequantised(stored, shape, blocks, kind, dtype).to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
         return x @ weight if backward else F.linear(x, weight, bias)
 
@@ -72,10 +76,23 @@ def scales_of(state: Any) -> list[Tensor]:
     return [state.absmax, state.state2.absmax, state.state2.code, state.offset] if state.nested else [state.absmax]
 
 
+def _blocks_of(state: Any) -> list[int]:
+    return [state.blocksize, state.state2.blocksize] if state.nested else [state.blocksize]
+
+
+def dequantised(packed: Tensor, state: Any) -> Tensor:
+    """A 4-bit weight of any shape, in the dtype in which it is about to be used."""
+    device, matrix = packed.device.type, [state.shape[:-1].numel(), state.shape[-1]]
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    stored = [packed, *scales_of(state)]
+    return _dequantised(stored, matrix, _blocks_of(state), state.quant_type, dtype).view(state.shape)
+
+
 def forward(call: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
     """A bridge that takes the place of `Linear4bit.forward`."""
     weight, device = module.weight, x.device.type
-    state, in_fp32 = weight.quant_state, module._accel_ext_in_fp32 or module._accel_ext_autocast.disabled
+    state = getattr(weight, "quant_state", None) or module.quant_state  # FSDP2 gathers the bytes alone
+    in_fp32 = module._accel_ext_in_fp32 or module._accel_ext_autocast.disabled
     if state is None:  # it has not been quantised yet, which the layer itself explains
         return call(module, x)
     compute = torch.float32 if in_fp32 else module.compute_dtype or x.dtype
@@ -90,6 +107,11 @@ def forward(call: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
         from bitsandbytes import matmul_4bit
 
         return matmul_4bit(cast(x), weight.t(), state, bias=bias).to(x.dtype)
-    blocks = [state.blocksize, state.state2.blocksize] if state.nested else [state.blocksize]
-    settings = list(state.shape), blocks, state.quant_type, compute, torch.float32 if in_fp32 else state.dtype
+    settings = (
+        list(state.shape),
+        _blocks_of(state),
+        state.quant_type,
+        compute,
+        torch.float32 if in_fp32 else state.dtype,
+    )
     return PRODUCT(cast(x), bias, [weight, *scales_of(state)], *settings, False).to(x.dtype)

@@ -1,7 +1,8 @@
 """Recognising quantised layers, and refusing the ways of training them that cannot work."""
 
+import contextlib
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,9 +33,9 @@ def is_8bit(module: nn.Module) -> bool:
 
 def is_packed(parameter: Tensor) -> bool:
     """Whether it holds bitsandbytes' codes. Their dtype says nothing: 4-bit codes can be stored as any type."""
-    return _is_from_bitsandbytes(parameter, "Params4bit") or (
-        _is_from_bitsandbytes(parameter, "Int8Params") and parameter.dtype == torch.int8
-    )
+    if _is_from_bitsandbytes(parameter, "Int8Params"):
+        return parameter.dtype == torch.int8
+    return "quant_state" in vars(parameter)
 
 
 def is_quantised(module: nn.Module) -> bool:
@@ -61,13 +62,32 @@ def without_repacking(model: nn.Module) -> list[Swap]:
     return [(module, "support_avx512bf16_for_cpu", False) for module in model.modules() if is_4bit(module)]
 
 
-def refuse_sharding(models: Iterable[nn.Module]) -> None:
-    for model in models:
-        if any(map(is_packed, model.parameters())):
-            raise PrecisionError(
-                f"{type(model).__name__} is quantised by bitsandbytes, and FSDP2 cannot shard or cast its packed "
-                "weights. Use DDP, where each process holds the whole quantised model, or load it without quantisation."
-            )
+def refuse_sharding(model: nn.Module) -> None:
+    """Refuse what reads a quantised weight through bitsandbytes' own class, which FSDP2 replaces."""
+    modules = list(model.modules())
+    has_dora = any(len(getattr(module, "lora_magnitude_vector", ())) for module in modules)
+    if any(map(is_8bit, modules)) or (has_dora and any(map(is_4bit, modules))):
+        raise PrecisionError(
+            f"FSDP2 cannot shard {'DoRA on a quantised base' if has_dora else 'an 8-bit model'}. Use LoRA on a 4-bit "
+            "base, or DDP, where each process holds the whole model."
+        )
+
+
+@contextlib.contextmanager
+def as_plain_bytes(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Let FSDP2 shard 4-bit weights inside this block. It neither casts bytes, nor keeps their scales with them.
+
+    So each layer keeps its own, which every process holds whole, and the sharded weight gets them back afterwards.
+    """
+    owners: list[Any] = [module for model in models for module in model.modules()]
+    packed = [(m, name, p.quant_state) for m in owners for name, p in m.named_parameters(recurse=False) if is_packed(p)]
+    for module, name, state in packed:
+        module.quant_state = state
+        if _is_from_bitsandbytes(weight := getattr(module, name), "Params4bit"):
+            setattr(module, name, nn.Parameter(weight.data.view(torch.uint8), requires_grad=False))
+    yield
+    for module, name, state in packed:
+        getattr(module, name).quant_state = state
 
 
 def refuse_untrainable(model: nn.Module, held: Container[Tensor]) -> None:

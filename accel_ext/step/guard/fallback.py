@@ -1,16 +1,17 @@
 """Running a micro-batch so that a fault in a fast path costs speed, and neither the run nor its result."""
 
+import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from accel_ext.capture.audit.snapshot import Snapshot
 from accel_ext.capture.audit.undo import Undo, norm_statistics, set_random_state, undone
 from accel_ext.capture.inputs import shallow_copy
 from accel_ext.capture.runner import Runner
+from accel_ext.precision.layout import is_out_of_memory
 from accel_ext.types import Batch
 
 from .guard import Guard
@@ -27,7 +28,10 @@ class Run(Protocol):
 
 
 class Fallback:
-    """`source()` is where a check of the last micro-batch starts from, and `open()` gets the window ready for one."""
+    """`source()` is where a check of the last micro-batch starts from, and `open()` gets the window ready for one.
+
+    `save_memory()` takes the next saver, and returns whether there was one.
+    """
 
     def __init__(
         self,
@@ -37,9 +41,10 @@ class Fallback:
         run: Run,
         source: Callable[[], TrialBatch],
         open: Callable[[], None],
+        save_memory: Callable[[], bool],
     ) -> None:
         self._parts, self._window, self._guard, self._graphs = parts, parts.window, guard, graphs
-        self._run, self._source, self._open = run, source, open
+        self._run, self._source, self._open, self._save_memory = run, source, open, save_memory
         self.history = History(parts.window, parts.watcher.python_state)
 
     @property
@@ -60,9 +65,8 @@ class Fallback:
         try:
             output = self._run(batch, last, closes)
         except Exception as error:
-            is_spoilt = self.window_is_spoilt
-            earlier = self.history.earlier(count) if is_spoilt else []
-            can_redo = earlier is not None and self.history.can_repeat(call)
+            is_spoilt, earlier = self.window_is_spoilt, self.history.earlier(count)
+            can_redo = (earlier is not None or not is_spoilt) and self.history.can_repeat(call)
             if not (self._removes_cause_of(error) and can_redo):
                 raise
         else:
@@ -71,13 +75,20 @@ class Fallback:
             is_spoilt, earlier = True, self.history.earlier(count)
             if earlier is None or not self.history.can_repeat(call):
                 raise RuntimeError("An optimisation gave a wrong result, and the window cannot be done again.")
-        return self._redo(earlier if is_spoilt else None, call, last)
+        while True:
+            try:
+                return self._redo(earlier if is_spoilt else None, call, last)
+            except Exception as error:
+                is_spoilt = is_spoilt or self.window_is_spoilt
+                can_redo = earlier is not None or not is_spoilt
+                if not (can_redo and is_out_of_memory(error) and self._removes_cause_of(error)):
+                    raise
 
     def _removes_cause_of(self, error: Exception) -> bool:
-        """Drop the optimisation that raised, or free the graphs if memory ran out. Returns whether that was done."""
-        if isinstance(error, torch.OutOfMemoryError):
+        """Drop the optimisation that raised, or make room if memory ran out. Returns whether that was done."""
+        if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # they hold the activations
-            return self._window.reducer.processes == 1 and self._graphs.make_room()
+            return (self._window.reducer.processes == 1 and self._graphs.make_room()) or self._save_memory()
         if not self._guard.may_be_to_blame(error, self._guard.selection.used):
             return False
         try:
@@ -92,7 +103,9 @@ class Fallback:
         """Run `call` again from its random state. With `earlier`, the window is emptied and they are run first."""
         window, state = self._window, self._parts.watcher.python_state
         sent = (buffer.untyped_storage() for buffer in window.reducer.finish_started())
-        with Snapshot(sent, window.device) as summed:  # those buckets were finished, and hold every process's share
+        # Those buckets were finished, and hold every process's share.
+        with Snapshot(sent, window.device) as summed, contextlib.ExitStack() as stack:
+            stack.callback(summed.restore_storages)
             if earlier is not None:
                 window.restart()
             for old in earlier or ():
@@ -101,6 +114,4 @@ class Fallback:
                     self._run(shallow_copy(old.batch), last=False, closes=False)
                 window.keep_open()
             set_random_state(call.random, window.device)
-            output = self._run(shallow_copy(call.batch), last, closes=False)
-            summed.restore_storages()
-        return output
+            return self._run(shallow_copy(call.batch), last, closes=False)

@@ -15,6 +15,7 @@ from accel_ext.errors import in_one_line
 from accel_ext.fast_paths import CannotCheck, FastPath, Selection
 from accel_ext.types import Batch
 
+from . import together
 from .trial import Parts, Trial, TrialBatch
 
 
@@ -26,7 +27,7 @@ class Guard:
     """Runs the checks, and drops the fast paths that fail.
 
     `expected` are the paths that the step is known to take. An error in one that is `required` is raised.
-    A check sends nothing to the other processes, so one may run it alone. What it drops travels with the next update.
+    Without FSDP2 a check sends nothing, so one process may run it alone. What it drops travels with the next update.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Guard:
         self.reasons: dict[frozenset[FastPath], str] = {}
         self.last: CheckResult | None = None if checks else CheckResult("unchecked", 0, "check=False")
         self._met: set[FastPath] = set()  # by a check
+        self._leader = 0  # under FSDP2, the process whose batch all of them check
         self._reducer.votes = [False] * len(FastPath)
 
     @property
@@ -48,10 +50,14 @@ class Guard:
 
     def is_due(self, batch: Batch) -> bool:
         """Whether a check should come before this micro-batch, which has been prepared."""
-        if not (self._checks and self._in_use):
-            return False
-        self.note_kind(batch)
-        return self.schedule.is_due(window_is_open=self._parts.window.calls > 0)
+        if has_work := self._checks and bool(self._in_use):
+            self.note_kind(batch)
+        return self._is_wanted(has_work and self.schedule.is_due(window_is_open=self._parts.window.calls > 0))
+
+    def _is_wanted(self, here: bool) -> bool:
+        leader = self._reducer.first_to_want_a_check(here) if self._checks else None
+        self._leader = leader or 0
+        return leader is not None
 
     def note_kind(self, batch: Batch) -> None:
         """The keys of a prepared batch tell which path it takes."""
@@ -63,18 +69,23 @@ class Guard:
 
         Only a run shows if a user's loss calls our functions.
         """
-        return self._checks and not self._in_use <= self._met
+        return self._is_wanted(not self._in_use <= self._met)
 
     def check(self, source: TrialBatch) -> bool:
         """Compare with the plain model. Returns whether an optimisation was dropped."""
         if not self._checks:
             return False
         began, updates, check, may_do_better = time.perf_counter(), self.schedule.updates, None, False
+        met = self.selection.used
         try:
+            if self._reducer.is_sharded:
+                source = together.batch_of(self._leader, source, self._reducer, self._parts.window.device)
             with Trial(self._parts, source) as trial:
                 try:
                     check = Check(trial, self.selection.dropped)
                 finally:
+                    if self._reducer.is_sharded and self._leader != self._parts.accelerator.process_index:
+                        met = trial.used  # Its own batch may have taken other paths.
                     self.selection.used.update(trial.used)
         except CannotCheck as error:
             result, may_do_better = CheckResult("unchecked", updates, str(error)), isinstance(error, Inconclusive)
@@ -93,7 +104,7 @@ class Guard:
             status = "fell back" if check.guilty else "passed"
             result = CheckResult(status, updates, str(check.comparison), *check.comparison.errors)  # type: ignore[arg-type]
             self.drop(check.guilty, check.fault, quietly=not check.is_a_fault)
-        self._met |= self.selection.used
+        self._met |= met
         self.schedule.note_check(may_do_better)
         self.last = replace(result, dropped=self._dropped_names(), seconds=time.perf_counter() - began)
         return check is not None and bool(check.guilty)

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from accel_ext._private import torch_nn, torch_ops
+from accel_ext._private import cpython, torch_nn, torch_ops
 from accel_ext._swap import Swap, swapped
 from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.capture.audit.snapshot import Snapshot
@@ -19,9 +19,9 @@ from accel_ext.capture.inputs import Unrepeatable, map_tensors, signature
 from accel_ext.check import dropout
 from accel_ext.check.checker import Inconclusive
 from accel_ext.check.comparison import TOLERANCES, Measurement
-from accel_ext.errors import in_one_line
+from accel_ext.errors import ProcessError, in_one_line
 from accel_ext.fast_paths import PLAIN, CannotCheck, FastPath, Selection, selected
-from accel_ext.optim.buffers.gradients import FlatGradients
+from accel_ext.precision.layout import is_out_of_memory
 from accel_ext.step.microbatch import MicroBatch
 from accel_ext.step.watcher import Watcher
 from accel_ext.step.window import Window
@@ -35,10 +35,15 @@ _SMALL_BUFFER = 1 << 16  # elements
 
 
 class TrialBatch(NamedTuple):
-    """A batch, and the function that makes it ready for the loss and moves it to the device."""
+    """A batch, and what makes it ready for the loss. Only one that `is_raw` still needs its `preparation`."""
 
     batch: Batch
-    prepare: Callable[[Batch], Batch]
+    is_raw: bool = False
+    preparation: Callable[[Batch], Batch] = lambda batch: batch
+    to_device: Callable[[Batch], Batch] = lambda batch: batch
+
+    def prepare(self, batch: Batch) -> Batch:
+        return self.to_device(self.preparation(batch) if self.is_raw else batch)
 
 
 class Parts(NamedTuple):
@@ -53,14 +58,20 @@ class Parts(NamedTuple):
 
 
 class _Watch(Undo):
-    """It also notes the dtypes that are computed in, and stops a collective before the other processes wait for it."""
+    """It also notes the dtypes that are computed in, and stops a collective before the other processes wait for it.
 
-    def __init__(self, buffers: Sequence[Tensor], exempt: set[int]) -> None:
+    Under FSDP2 they all run it `together`, and what FSDP2 itself writes must stay.
+    """
+
+    def __init__(self, buffers: Sequence[Tensor], exempt: set[int], together: bool) -> None:
         super().__init__(buffers, exempt)
+        self._together = together
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", None) in torch_ops.COLLECTIVES:
+        if self._together and cpython.is_called_from("torch.distributed.fsdp."):
+            return func(*args, **(kwargs or {}))
+        if getattr(func, "namespace", None) in torch_ops.COLLECTIVES and not self._together:
             raise CannotCheck("the loss communicates with other processes")
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if isinstance(result, Tensor):
@@ -86,7 +97,8 @@ class Trial:
 
     def __init__(self, parts: Parts, source: TrialBatch, as_it_is: bool = False) -> None:
         self._parts, self._window, self._micro_batch = parts, parts.window, parts.micro_batch
-        self._gradients = [g for store in parts.window.stores if isinstance(g := store.gradients, FlatGradients)]
+        self._gradients = [store.gradients for store in parts.window.stores]
+        self._is_sharded = parts.window.reducer.is_sharded
         weights = [weight for gradients in self._gradients for weight in gradients.parameters]
         self._state = parts.watcher.python_state
         # Our own losses on a library's modules write to nothing but buffers, so their operators need no watching.
@@ -105,8 +117,6 @@ class Trial:
         self.used: set[FastPath] = set()
 
     def _refuse_what_cannot_be_undone(self, batch: Batch, weights: Sequence[Tensor]) -> None:
-        if self._window.reducer.is_sharded:
-            raise CannotCheck("under FSDP2 one process cannot run the model alone")
         if any(map(torch_nn.has_hooks_after_accumulation, weights)):
             raise CannotCheck("hooks act on the gradients during backward")
         if name := self._state.consumable:
@@ -127,12 +137,12 @@ class Trial:
             buffer.zero_()  # zeros need no copy
         small = (x for module in self._state.modules for x in module.buffers(recurse=False))
         kept = [x for x in small if x.numel() <= _SMALL_BUFFER and x.layout == torch.strided]
-        self._undo = _Watch(kept, set(map(torch_ops.storage_id, buffers)))
+        self._undo = _Watch(kept, set(map(torch_ops.storage_id, buffers)), self._is_sharded)
         with contextlib.ExitStack() as stack:
             before = stack.enter_context(Snapshot((buffer.untyped_storage() for buffer in buffers), window.device))
             stack.callback(before.restore)
             stack.enter_context(window.set_aside())
-            stack.enter_context(micro_batch.on_trial(self._other_weights()))
+            stack.enter_context(micro_batch.on_trial([] if self._is_sharded else self._other_weights()))
             self._stack = stack.pop_all()
         return self
 
@@ -158,6 +168,7 @@ class Trial:
 
     def plain(self, scale: float, *, cut: bool = True, in_fp32: bool = False) -> Measurement:
         selection = replace(self._selection, dropped=PLAIN, used=set(), cuts=cut, most_logits=_MOST_LOGITS)
+        in_fp32 = in_fp32 and not self._is_sharded  # FSDP2 casts the weights itself
         try:
             with (
                 self._parts.accelerator.full_precision() if in_fp32 else contextlib.nullcontext(),
@@ -167,18 +178,20 @@ class Trial:
                 plain_memory.casts_made_again() if self._micro_batch.runs_only_known_code else contextlib.nullcontext(),
             ):
                 return self._measure(selection, scale, is_plain=True)
-        except torch.OutOfMemoryError:
-            reason = CannotCheck("the plain model does not fit in memory")
-        except (CannotCheck, Warning):
+        except (CannotCheck, ProcessError, Warning):
             raise
         except Exception as error:
-            reason = Inconclusive(f"the plain model raised {in_one_line(error)}")
+            reason: CannotCheck = Inconclusive(f"the plain model raised {in_one_line(error)}")
+            reason = CannotCheck("the plain model does not fit in memory") if is_out_of_memory(error) else reason
         raise reason  # outside the handler, whose traceback holds the activations
 
     def fast(self, dropped: frozenset[FastPath], scale: float) -> Measurement:
         selection = replace(self._selection, dropped=dropped, used=self.used)
-        with contextlib.suppress(torch.OutOfMemoryError):
+        try:
             return self._measure(selection, scale, is_plain=False)
+        except (RuntimeError, MemoryError) as error:
+            if self._is_sharded or not is_out_of_memory(error):
+                raise
         raise Inconclusive("there was not enough memory")
 
     def _measure(self, selection: Selection, scale: float, is_plain: bool) -> Measurement:
@@ -210,6 +223,13 @@ class Trial:
                 draws = b"".join(state.numpy().tobytes() for state in random_state(device))
             results = [x.to("cpu", copy=True) for x in tensors_in(loss, self._micro_batch.last_weight, metrics)]
             self._micro_batch.last_weight = None  # it may lie in the graphs' memory
-            return Measurement(float(loss), self._window.sketch() / float(self._window.scale), draws, results)
+            mean = float(self._window.reducer.measured_together(loss.cpu().double()))
+            return Measurement(mean, self._window.sketch() / float(self._window.scale), draws, results)
 
-        return self._parts.run_aside(run)
+        try:
+            return self._parts.run_aside(run)
+        except Exception as error:
+            if not self._is_sharded or isinstance(error, CannotCheck | Warning):
+                raise
+            # The others may be waiting for this process in a collective, so it cannot try another way alone.
+            raise ProcessError(f"A check under FSDP2 raised {in_one_line(error)}. check=False skips it.") from error

@@ -50,7 +50,7 @@ class Widths:
         return batch.widened(max(bucket_size(batch.width), layout.length * are_small))
 
     def _measured(self, batch: Batch, dropped: frozenset[FastPath]) -> Measurement:
-        with Trial(self._parts, TrialBatch(batch, lambda same: same), as_it_is=True) as trial:
+        with Trial(self._parts, TrialBatch(batch), as_it_is=True) as trial:
             return trial.fast(dropped, trial.scales[-1])
 
     def _agree(self, batch: Batch, wider: Batch, dropped: frozenset[FastPath]) -> bool | None:

@@ -153,3 +153,30 @@ def test_8_bit_moments_resume_exactly_and_may_change_on_resuming(recipe, tmp_pat
     assert wide.results["eval_loss"] == pytest.approx(whole.results["eval_loss"], rel=1e-2)
     sizes = [(run.folder / "step_4" / "optimizer.bin").stat().st_size for run in (whole, wide)]
     assert sizes[0] < 0.6 * sizes[1] and "moments in int8" in whole.out
+
+
+def test_fused_experts_are_quantised_adapted_and_merged(recipe, tmp_path):
+    """The oracle is stock peft on a base whose weights have been through bitsandbytes and back."""
+    import peft
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    from tests.data.support import CLEAN_TEXT, make_tokenizer
+    from tests.finetune.support import TEXT, blocks_of, mean_loss
+
+    base = save_model(tmp_path / "base", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    options = {"model_name_or_path": base, "lora_rank": 2, "load_in_4bit": True, "validation_file": TEXT}
+    run = recipe(**options, max_eval_samples=3, gradient_checkpointing=True)
+    assert "18,432 frozen in nf4" in run.out and run.results["check"]["status"] == "passed"
+    assert sum("experts" in name and "lora_B" in name and bool(w.any()) for name, w in run.weights.items()) == 4
+    model = AutoModelForCausalLM.from_pretrained(base)
+    for name, weight in model.named_parameters():
+        if "_proj" in name:
+            weight.data = dequantize_4bit(*quantize_4bit(weight.data, compress_statistics=True, quant_type="nf4"))
+    held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:3]
+    expected = mean_loss(peft.PeftModel.from_pretrained(model, run.folder), held_out).item()
+    assert run.results["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+    merged = recipe("merged", **options, max_eval_samples=3, merge_lora=True)
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.folder).merge_and_unload()
+    found = AutoModelForCausalLM.from_pretrained(merged.folder)
+    torch.testing.assert_close(found.state_dict(), adapted.state_dict(), rtol=0, atol=1e-5)

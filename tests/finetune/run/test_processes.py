@@ -1,7 +1,5 @@
 import json
-import os
 import runpy
-import socket
 import subprocess
 import sys
 
@@ -11,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.data.support import CLEAN_TEXT, make_tokenizer, write_jsonl
-from tests.distributed.launching import finish, free_port
+from tests.distributed.launching import finish, start
 from tests.finetune.preferences import pairs
 from tests.finetune.support import ROOT, TEXT, Run, assert_same_run, blocks_of, mean_loss, save_model
 
@@ -41,20 +39,7 @@ def on_two_ranks(flags, tmp_path):
             for name, options in jobs
         ]
         (tmp_path / "jobs.json").write_text(json.dumps(listed))
-        command = [
-            sys.executable,
-            "-m",
-            "accelerate.commands.launch",
-            "--config_file=accelerate_configs/cpu_2proc.yaml",
-        ]
-        command += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-        command += ["-m", "tests.finetune.worker", tmp_path / "jobs.json"]
-        loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-        env = os.environ | loopback | {"OMP_NUM_THREADS": "1"}
-        ranks = subprocess.Popen(
-            command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        status, output = finish(ranks)
+        status, output = finish(start("cpu_2proc", "tests.finetune.worker", tmp_path / "jobs.json"))
         assert status == 0 and "could not be evaluated" not in output, output
         return {name: Run(tmp_path / name) for name, _ in jobs}
 
@@ -69,6 +54,11 @@ def assert_equals_one_process(runs, recipe, **options):
             assert run.column(name) == pytest.approx(one.column(name), rel=1e-5)
         assert run.results["initial_eval_loss"] == pytest.approx(one.results["initial_eval_loss"], rel=1e-6)
         assert run.results["sample_after"] == one.results["sample_after"]
+
+
+def assert_close_run(found, expected):
+    torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=1e-5)
+    assert found.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
 
 
 @pytest.fixture
@@ -91,7 +81,7 @@ def assert_dpo_equals_one_process(runs, dpo, preferences):
 
 
 def test_two_ranks_equal_one_process_and_stop_and_resume_together(
-    on_two_ranks, recipe, llama, gpt2, dpo, preferences, tmp_path
+    on_two_ranks, recipe, llama, gpt2, dpo, preferences, flags, tmp_path
 ):
     """DDP and FSDP2 share one launch, since starting the processes is the slow part."""
     dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
@@ -100,8 +90,11 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
     lora = {"lora_rank": 2, "keep_best": True, "resume_from_checkpoint": "latest"}
     tied = save_model(tmp_path / "tied", tie_word_embeddings=True)
     rows = NEW_ROWS | {"model_name_or_path": tied, "max_train_steps": 2}
+    experts = save_model(tmp_path / "moe", "mixtral", num_local_experts=3, intermediate_size=16)
+    moe = {"model_name_or_path": experts, "lora_rank": 2, "load_in_4bit": True, "max_train_steps": 2}
+    small = {"mixed_precision": "bf16", "master_weights": "compact", "moments": "int8", "checkpointing_steps": 4}
     runs = on_two_ranks(
-        ("two", {}),
+        ("two", {"checkpointing_steps": 4}),
         ("unbroken", dropout),
         ("broken", dropout | {"signal": True}),
         ("broken", dropout),
@@ -118,21 +111,40 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
             ("rows", rows),
             ("carried on", {"adapter": tmp_path / "rows", "model_name_or_path": None, "max_train_steps": 1}),
             ("dpo_sharded", preferences),
+            ("qlora_sharded", qlora | {"checkpointing_steps": 1}),
+            ("moe_sharded", moe),
+            ("small", small),
+            ("small_resumed", small | {"resume_from_checkpoint": tmp_path / "small" / "step_4"}),
         ],
     )
     assert_dpo_equals_one_process([runs["dpo"], runs["dpo_sharded"]], dpo, preferences)
     assert_equals_one_process([runs["two"], runs["sharded"]], recipe)
-    assert_equals_one_process([runs["qlora"]], recipe, **qlora)
+    assert_equals_one_process([runs["qlora"], runs["qlora_sharded"]], recipe, **qlora)
+    assert_equals_one_process([runs["moe_sharded"]], recipe, **moe)
+    assert runs["sharded"].results["check"]["status"] == runs["dpo_sharded"].results["check"]["status"] == "passed"
     assert_equals_one_process([runs["rows"]], recipe, **rows)
     assert runs["dpo_half"].column("chosen_reward")[0] == runs["dpo_half"].column("rejected_reward")[0] == 0
-    for one, other in (("dpo_half", "dpo_resumed"), ("unbroken", "broken"), ("sharded", "resumed")):
+    for one, other in (
+        ("dpo_half", "dpo_resumed"),
+        ("unbroken", "broken"),
+        ("sharded", "resumed"),
+        ("small", "small_resumed"),
+    ):
         assert_same_run(runs[one], runs[other])
     assert runs["broken"].checkpoints == runs["lora"].checkpoints == ["step_2", "step_6"]
-    assert "processes" in recipe("broken", fails=True, **UNEVEN | dropout).error
+    assert "rows in an update" in recipe("broken", fails=True, **UNEVEN | dropout).error
+    for name, options, saved in (("sharded", {}, "step_4"), ("qlora_sharded", qlora, "step_1")):
+        alone = {"per_device_train_batch_size": 10, "resume_from_checkpoint": tmp_path / name / saved}
+        assert_close_run(recipe(f"{name} on one", **UNEVEN | options | alone), runs[name])
+    on_four = {"gradient_accumulation_steps": 1, "resume_from_checkpoint": tmp_path / "sharded" / "step_4"}
+    launch = start("cpu_fsdp2", "recipes.clm", *flags("four", **UNEVEN | on_four), flags=["--num_processes", "4"])
+    status, output = finish(launch)
+    assert status == 0 and "Processes: 4; FSDP2" in output, output
+    assert_close_run(Run(tmp_path / "four"), runs["sharded"])
 
     assert runs["carried on"].results["initial_eval_loss"] == pytest.approx(runs["rows"].results["eval_loss"], rel=1e-6)
     assert not (tmp_path / "sharded" / "step_4" / "model.safetensors").exists(), "it was not sharded"
-    (shards,) = torch.load(tmp_path / "lora" / "step_2" / "accel_ext_rank_1.pt")["shards"]["models"]
+    (shards,) = torch.load(tmp_path / "lora" / "step_2" / "accel_ext_rank_1.pt")["outline"]["models"]
     assert shards and all("lora_" in name for name in shards)
     held_out = blocks_of(CLEAN_TEXT, make_tokenizer(), 64)[:12]
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama), tmp_path / "lora")

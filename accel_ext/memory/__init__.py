@@ -1,0 +1,1 @@
+"""Ways of saving a step's memory that change only its time."""
