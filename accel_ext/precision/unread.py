@@ -33,6 +33,10 @@ class Unread(Tensor):
         """They may be a view of the file."""
         return self.read().to(self.device, self.dtype).contiguous()
 
+    def data_ptr(self) -> int:
+        """Accelerate finds each of an optimizer's weights again by its address, which must not be the same for all."""
+        return id(self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Unread({list(self.shape)}, {self.dtype})"
 

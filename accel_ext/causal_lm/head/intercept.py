@@ -43,7 +43,8 @@ def intercepted(
     def pass_through(hidden: Tensor) -> Tensor:
         if (linear := plain_projection(head)) is not None:
             call.weight, call.bias = linear.weight, linear.bias  # FSDP2 has them gathered only now
-        return hidden.view_as(hidden)
+        is_sharded = torch_fsdp.own_class(head) is not type(head)  # FSDP2 warns of an output that is a view
+        return hidden.clone() if is_sharded else hidden.view_as(hidden)
 
     def take(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         call.hidden = output  # FSDP2 learns that backward has begun from the gradient of this tensor

@@ -30,7 +30,7 @@ from accel_ext.step.context import AddProduct, StepContext, running
 
 from . import fake_4bit
 from .repeated_blocks import skip_repeated_blocks
-from .sharding import Gathering, Phases, gathering_of
+from .sharding import Gathering, Marks, gathering_of
 
 USABLE_SHARE = 0.93  # the CUDA context, library workspaces and fragmentation take the rest
 _CPU_WORKSPACES = 0.08  # of the tensors' bytes. A CPU's kernels take these from the same memory.
@@ -229,20 +229,19 @@ def _plan_row(
         )
         with running(step), scope, _GroupedInAnyDtype(), LiveBytes() as live, fake_4bit.OpenProducts():
             skip_repeated_blocks(model, live)
-            modules, peaks, inputs = list(model.modules()), [0], [0]
+            modules, marks = list(model.modules()), Marks(model, live)
             scope.enter_context(swapped(with_fused_lora(modules) + InUse(modules).swaps()))
-            model.get_output_embeddings().register_forward_pre_hook(lambda *_: peaks.append(live.take_peak()))  # type: ignore[operator]
-            for block in blocks[-1:] if offload else ():
-                block.register_forward_pre_hook(lambda _, args: inputs.append(args[0].nbytes))
             with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None, cache_enabled=False):
                 loss = causal_lm_loss(model.train(), {"input_ids": ids, "labels": ids}).loss
-            in_the_head, after_forward = live.take_peak(), live.now
+            marks.end("head")
             loss.backward()
-    phases = Phases(in_the_head, after_forward, max(*peaks, live.peak))
-    activations = max(phases)
+            marks.end("backward")
+    activations = max(marks.peaks.values())
     activations += round(_CPU_WORKSPACES * (activations + sum(state))) if planned_device.get() == "cpu" else 0
-    host = count * (1 << (max(inputs) - 1).bit_length()) if offload else 0  # Pinned memory comes in powers of two.
-    gathering = gathering_of(model, (dtype or torch.float32).itemsize, phases)
+    host = (
+        count * (1 << (marks.block_input - 1).bit_length()) if offload else 0
+    )  # Pinned memory comes in powers of two.
+    gathering = gathering_of(model, (dtype or torch.float32).itemsize, marks)
     weights, masters, gradients, kept = state
     sizes = activations, live.largest, len(blocks), host
     return PlanRow(layout, bool(checkpointing), weights, masters, gradients, kept, *sizes, gathering)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from accel_ext.capture.audit.hazards import tensors_in
 from accel_ext.memory.savers import blocks_in
 from accel_ext.precision.layers import four_bit
 from accel_ext.precision.layers.quantised import is_packed
@@ -17,8 +18,30 @@ class Unit(NamedTuple):
     trainable: int  # elements
 
 
+class Marks:
+    """The peak of each phase of one unsharded step, in bytes of activations. `live` counts them."""
+
+    def __init__(self, model: Any, live: Any) -> None:
+        self._live, self.block_input, self.kept = live, 0, 0
+        self.peaks: dict[str, int] = {}
+        model.get_output_embeddings().register_forward_pre_hook(lambda *_: self.end("forward"))
+        if blocks := blocks_in(list(model.modules())):
+            blocks[0].register_forward_pre_hook(lambda _, args: self._end_in_backward("blocks", args))
+            blocks[-1].register_forward_hook(lambda _, args, output: self._end_in_backward("head's backward", output))
+
+    def end(self, phase: str) -> None:
+        self.kept = self.kept or self._live.now
+        self.peaks[phase] = max(self.peaks.get(phase, 0), self._live.take_peak())
+
+    def _end_in_backward(self, phase: str, values: Any) -> None:
+        for hidden in tensors_in(values)[:1]:
+            self.block_input = hidden.nbytes
+            if hidden.requires_grad:
+                hidden.register_hook(lambda _: self.end(phase))
+
+
 class Phases(NamedTuple):
-    """The bytes of an unsharded step's activations."""
+    """The bytes of activations, less any gradient of the head."""
 
     in_the_head: int
     after_forward: int
@@ -54,7 +77,7 @@ class Gathering(NamedTuple):
         )
 
 
-def gathering_of(model: Any, itemsize: int, phases: Phases) -> Gathering:
+def gathering_of(model: Any, itemsize: int, marks: Marks) -> Gathering:
     """`itemsize` is that of the dtype in which the model computes."""
 
     def unit(weights: Iterable[Tensor]) -> Unit:
@@ -67,4 +90,8 @@ def gathering_of(model: Any, itemsize: int, phases: Phases) -> Gathering:
     scales = sum(x.nbytes for weight in filter(is_packed, weights) for x in four_bit.scales_of(weight.quant_state))
     is_tied = not set(ends[0].parameters()).isdisjoint(ends[1].parameters())
     trainable = unit(model.parameters()).trainable
+    # A compact head has no fp32 buffer to add to, so its whole gradient has been counted already.
+    counted = sum(4 * x.numel() for x in ends[1].parameters() if x.requires_grad and x.element_size() == 2)
+    in_the_blocks = max(marks.peaks.get("forward", 0), marks.peaks.get("blocks", marks.peaks["backward"]))
+    phases = Phases(marks.peaks["head"] - counted, marks.kept, in_the_blocks)
     return Gathering(block, max(unit(end.parameters()) for end in ends), is_tied, itemsize, trainable, scales, phases)

@@ -109,8 +109,7 @@ class Trial:
 
         self._source, self._selection = source, Selection(hides_labels=not as_it_is)
         self._dropout = [] if as_it_is else _without_dropout(self._state.modules)
-        names: dict[Tensor, str] = {p: name for root in self._state.roots for name, p in root.named_parameters()}
-        self.layers = [names.get(weight, "").rpartition(".")[0] or "the model" for weight in weights]
+        self._weights = weights
         scale = self._window.loss_scale
         # A mean over a few labels has larger gradients than the run's own.
         self.scales = [float(scale.value) / 8 / 32**n for n in range(3)] if scale.is_dynamic else [1.0]
@@ -144,6 +143,9 @@ class Trial:
             stack.enter_context(window.set_aside())
             stack.enter_context(micro_batch.on_trial([] if self._is_sharded else self._other_weights()))
             self._stack = stack.pop_all()
+        # Only now does FSDP2 show the optimizer's own parameters.
+        names: dict[Tensor, str] = {p: name for root in self._state.roots for name, p in root.named_parameters()}
+        self.layers = [names.get(weight, "").rpartition(".")[0] or "the model" for weight in self._weights]
         return self
 
     def _other_weights(self) -> list[Tensor]:
