@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,22 @@ class Source:
     def for_training(self) -> tuple["Source", Sequence["Source"]]:
         """This source without what it marks as held-out data, and the sources that hold that."""
         return self, []
+
+
+@dataclass
+class Joined(Source):
+    """The documents of several sources, of any kinds, one source after another."""
+
+    sources: Sequence[Source]
+
+    def documents(self, tally: Tally) -> Iterator[Document]:
+        return itertools.chain.from_iterable(source.documents(tally) for source in self.sources)
+
+    def version(self) -> Any:
+        return [source.version() for source in self.sources]
+
+    def contents(self) -> Any:
+        return [source.contents() for source in self.sources]
 
 
 @dataclass
@@ -201,8 +218,13 @@ def open_dataset(
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
     pairs: bool = False,
+    train_split: str | None = None,
+    test_split: str | None = None,
 ) -> tuple[DatasetSplit, DatasetSplit | None]:
-    """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one."""
+    """Return the `train` split of a data set on the Hub or in a folder, and its `validation` split if it has one.
+
+    `train_split` and `test_split` name others, or slices such as `train[:1000]`.
+    """
     import datasets
 
     try:
@@ -222,10 +244,24 @@ def open_dataset(
     for_training = ["train"] if "train" in found else [split for split in found if split.startswith("train")]
     if pairs and "train_prefs" in for_training:  # as UltraFeedback has it, beside `train_sft`
         for_training = ["train_prefs"]
-    if not for_training:
-        raise DataError(f"{name}: has no train split, only {list(found)}; pass its files with --train_file")
-    held_out = [source for split, source in found.items() if is_held_out(split)]
-    return replace(found[for_training[0]], held_out=held_out), found.get("validation")
+    if not (for_training or train_split):
+        raise DataError(f"{name}: has no train split, only {list(found)}; name one with --dataset_train_split")
+
+    def named(split: str, flag: str) -> DatasetSplit:
+        if split in found:
+            return found[split]
+        try:
+            if streaming:
+                raise ValueError("a stream has no slices")
+            return DatasetSplit(f"{name} ({split})", datasets.load_dataset(name, config_name, split=split), reading)
+        except (ValueError, AssertionError) as error:
+            raise DataError(f"{flag} {split}: {brief(error):.200}; {name} has {', '.join(found)}") from error
+
+    trained = re.findall(r"\w+", train_split := train_split or for_training[0])
+    held_out = [source for split, source in found.items() if is_held_out(split) and split not in trained]
+    validation = None if "validation" in trained else found.get("validation")
+    validation = named(test_split, "--dataset_test_split") if test_split else validation
+    return replace(named(train_split, "--dataset_train_split"), held_out=held_out), validation
 
 
 def _checksum(path: Path) -> str:

@@ -30,6 +30,12 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
     """
     state, model, accelerator, folder = evaluator.state, evaluator.model, job.accelerator, job.output.folder
     trained, notes = state.evaluations[chosen], []
+
+    def note_results() -> None:
+        before = state.evaluation(0)
+        job.exporter.results = {name: (before[name], value) for name, value in state.evaluation(chosen).items()}
+
+    note_results()
     with contextlib.ExitStack() as stack:
         if chosen and job.options.keep_best:
             weights = state.best_weights
@@ -65,6 +71,7 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
             raise DivergenceError(f"its held-out loss is {loss}; try --save_dtype fp32")
         state.evaluations[chosen] = loss
         state.held_out_metrics |= {chosen: scores} if scores else {}
+        note_results()
     return notes
 
 

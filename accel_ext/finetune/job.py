@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import broadcast_object_list, set_seed
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from transformers.integrations.neftune import activate_neftune
 
 from accel_ext import Accelerator
 from accel_ext.causal_lm import enable_activation_checkpointing, save_memory
@@ -68,6 +69,8 @@ class Job:
         self.notes: list[str] = []
         self._savers: Savers | None = None
         self.memory_note = self._fit() if self.updates and not options.dry_run else ""
+        optimizing.try_the_schedule(options, self.updates)
+        self.exporter.open_repository(self.output.folder)
 
     def _fit(self) -> str:
         """Choose the savers with which the run fits, and say which. Refuse it if none will do."""
@@ -193,6 +196,8 @@ class Job:
             save_memory(model, checkpointed_blocks=savers.checkpointed, tile=savers.tile, offload=savers.offload)
         elif options.gradient_checkpointing:
             enable_activation_checkpointing(model)
+        if options.neftune_noise_alpha:
+            activate_neftune(model, options.neftune_noise_alpha)
         return quantise_experts(model, options, waits=accelerator.is_fsdp2)
 
     def make_optimizer(self, model: nn.Module) -> torch.optim.AdamW:

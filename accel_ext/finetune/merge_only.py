@@ -36,6 +36,7 @@ def export_adapter(options: Options, accelerator: Accelerator) -> int:
         accelerator.print(labelled("export", f"with no data, nothing is trained, and {size} of weights are written"))
         return 0
     disk_space.refuse(disk_space.shortages(options, exporter, output.folder, updates=0))
+    exporter.open_repository(output.folder)
     output.begin()
     accelerator.state.destroy_process_group()
     if accelerator.is_main_process:
@@ -44,4 +45,5 @@ def export_adapter(options: Options, accelerator: Accelerator) -> int:
             pass
         write_json({"steps": 0, "exported_step": 0}, output.folder)
         print(labelled("saved", f"{exporter.describe()} and tokenizer in {output.folder}; nothing was trained"))
+        exporter.upload(output.folder)
     return 0

@@ -227,9 +227,8 @@ class Training:
             if job.accelerator.is_main_process:
                 check = self._step.last_check and dataclasses.asdict(self._step.last_check)
                 stats = dataclasses.asdict(self._step.stats)
-                write_results(
-                    state, chosen, job.output.folder, trained_eval_loss=trained, step_stats=stats, check=check
-                )
+                own = {"trained_eval_loss": trained} if job.data.holds_out else {}
+                write_results(state, chosen, job.output.folder, **own, step_stats=stats, check=check)
         except Exception as error:
             if job.accelerator.num_processes == 1 and not self._unsaved:
                 with contextlib.suppress(RecipeError):
@@ -247,4 +246,5 @@ class Training:
                 print(summary.labelled("note", note))
             saved = f"{job.exporter.describe()}, tokenizer, metrics and loss curve in {job.output.folder}"
             print(summary.labelled("saved", saved))
+            job.exporter.upload(job.output.folder)
         return 0

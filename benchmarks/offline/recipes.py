@@ -17,13 +17,13 @@ from ..contenders import Tick
 from ..gpu import recipe_inputs
 from ..workloads import Workload
 
-_means, _record = Evaluator._means, Training.record
+_results, _record = Evaluator._results, Training.record
 
 
-def _any_means(evaluator: Evaluator) -> list[float]:
+def _any_results(evaluator: Evaluator) -> list[float]:
     """The evaluation runs, but its count of labels reads as zero."""
     with contextlib.suppress(ZeroDivisionError):
-        _means(evaluator)
+        _results(evaluator)
     return [1.0] * (1 + len(evaluator.metrics))
 
 
@@ -38,7 +38,7 @@ def recipe(work: Workload, model: Any, tick: Tick, script: str, flags: tuple[str
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Evaluator, "_means", _any_means),
+        mock.patch.object(Evaluator, "_results", _any_results),
         mock.patch.object(Training, "record", record),
         # These work with the values that they read.
         mock.patch.object(Progress, "record"),

@@ -11,7 +11,7 @@ import torch
 
 from accel_ext.data.store.tokenizing import token_ids
 
-from .packing import Row
+from .packing import Row, TextRow
 from .read_ahead import read_ahead
 from .splits import Splits
 
@@ -79,6 +79,7 @@ class Loader:
     device: torch.device | None = None
     documents_apart: bool = False  # in plain text, whose rows hold documents joined by EOS
     most_tokens: int | None = None  # A micro-batch with more, padding included, is cut into smaller ones.
+    pads_to_the_longest: bool = False  # as a collator does, and not to a fixed width
 
     @property
     def rows_per_update(self) -> int:
@@ -112,19 +113,18 @@ class Loader:
                 )
             done = 0
 
-    def held_out(self) -> Iterator[Batch]:
-        """Yield the held-out rows. Every process gets the same number of batches."""
-        return map(self._to_device, map(self._pinned, self._batches(self.data.held_out())))
+    def held_out(self, part: int | None = None) -> Iterator[Batch]:
+        """Yield the held-out rows, or those of one part. Every process gets the same number of batches."""
+        return map(self._to_device, map(self._pinned, self._batches(self.data.held_out(part))))
 
     def _batches(self, rows: Iterator[Row]) -> Iterator[Batch]:
         data = self.data
         for shared, size in self.micro_batches(rows):
             rows_here = shared[self.rank :: self.processes]
             if self.documents_apart:
-                rows_here = [
-                    [piece for stretch in row for piece in _documents(stretch, data.pad_id)] for row in rows_here
-                ]
+                rows_here = [list(_documents(r[0], data.pad_id)) if isinstance(r, TextRow) else r for r in rows_here]
             width = self._tokens_in_a_row(shared) if self.most_tokens else data.block_size
+            width = max(sum(map(len, row)) for row in rows_here or shared) if self.pads_to_the_longest else width
             yield collate(rows_here, size, width, data.pad_id, data.packed or self.documents_apart)
 
     def micro_batches(self, rows: Iterator[Any]) -> Iterator[tuple[list[Any], int]]:

@@ -13,6 +13,10 @@ Row = list[np.ndarray]
 _EXAMPLES_PACKED_TOGETHER = 4096
 
 
+class TextRow(Row):
+    """A block of plain text, in which documents end with EOS."""
+
+
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Group the indices of `lengths` into few bins: longest first, each into the fullest bin that has room."""
     bins: list[list[int]] = []
@@ -58,7 +62,7 @@ class Rows:
         tokens, bounds = self._corpus.tokens, self._corpus.bounds
         if not self._corpus.chat:
             start = bounds[0] + index * self.block_size
-            return [tokens[start : min(start + self.block_size, bounds[1])]]
+            return TextRow([tokens[start : min(start + self.block_size, bounds[1])]])
         examples = self._members[self._starts[index] : self._starts[index + 1]]
         return [tokens[bounds[example] : bounds[example + 1]] for example in examples]
 

@@ -136,7 +136,7 @@ class PairLoader(Loader):
         sides = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
         rows = [[example] for side in sides for example in side]
         lengths = torch.tensor([len(example) for (example,) in rows])
-        width = self._width_for(int(lengths.max()))
+        width = int(lengths.max()) if self.pads_to_the_longest else self._width_for(int(lengths.max()))
         return collate(rows, len(rows), width, data.pad_id, packed=False) | {
             "attention_mask": (torch.arange(width) < lengths.unsqueeze(1)).long(),
             "sides": torch.tensor([index for index, side in enumerate(sides) for _ in side]),

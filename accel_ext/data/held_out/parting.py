@@ -5,7 +5,7 @@ is the same for any seed, tokenizer or order of the rows.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -67,11 +67,13 @@ class HeldOutSplit:
         self._share = 0 if validation else percent / 100
         self._chat = holds_chat(self._train)
         self.sources = [self._train, *filter(None, [validation]), *self._set_aside]
+        self.others: Sequence[HeldOutSplit] = []  # of the same mixture. What they hold out is not trained on either.
         self.train: Source = _Side(train.name, self, self._train, held_out=False)
         self.held_out = validation or _Side(f"held out of {train.name}", self, self._train, held_out=True)
 
     def version(self) -> Any:
-        return [[source.version() for source in self.sources], self._share]
+        sources = [source for parting in (self, *self.others) for source in parting.sources]
+        return [[source.version() for source in sources], self._share]
 
     def held_out_documents(self) -> Iterator[Document]:
         cut = self._choice.cut
@@ -80,10 +82,11 @@ class HeldOutSplit:
 
     def training_documents(self, tally: Tally) -> Iterator[Document]:
         told = self._held[1]
+        elsewhere = Copies(key for other in self.others for text in other.held_out_documents() for key in keys_in(text))
         for event, count in told.counts.items():
             tally.note(event, told.first_places[event], count=count)
         for document, key, _ in self._units(self._choice.cut, tally, self._streaming):
-            kept = [] if self._holds_out(key) else [document]
+            kept = [] if self._holds_out(key) else list(elsewhere.removed_from([document], tally))
             if isinstance(document, Text):
                 kept = list(self._held_lines.removed_from(kept, tally)) if document.is_file else kept
                 if not kept and document.opens != document.closes:

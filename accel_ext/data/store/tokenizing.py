@@ -198,7 +198,9 @@ def _nothing_left(source: Source, tally: Tally) -> DataError:
 def _of_one_kind(documents: Iterable[Document], chat: bool) -> Iterator[Document]:
     for document in documents:
         if isinstance(document, Text) == chat:
-            raise DataError(f"{document.place}: plain text and chat are mixed here; train on one kind at a time")
+            raise DataError(
+                f"{document.place}: plain text and chat are mixed here; give each kind as an argument of its own"
+            )
         yield document
 
 

@@ -70,7 +70,9 @@ def holding(options: Options, *names: str) -> str | None:
 
 
 def revision_of(options: Options, name: str | None) -> str | None:
-    """The revision of the repository `name` on which the adapter was trained, if it records one."""
+    """The revision of the repository `name` that was asked for, or else that on which the adapter was trained."""
+    if options.model_revision and name == options.model_name_or_path:
+        return options.model_revision
     config = read_config(options.adapter) if options.adapter else None
     return config.revision if config and config.base_model_name_or_path == name else None
 
@@ -93,6 +95,7 @@ def with_adapter(options: T, given: set[str]) -> T:
     adapter = str(path.resolve()) if (path := Path(adapter).expanduser()).exists() else adapter
     config = read_config(adapter)
     own = {"lora_rank": config.r, "lora_alpha": float(config.lora_alpha), "lora_dropout": float(config.lora_dropout)}
+    own |= {"use_dora": config.use_dora, "use_rslora": config.use_rslora}
     for name, value in own.items():
         if name in given and getattr(options, name) != value:
             raise RecipeError(

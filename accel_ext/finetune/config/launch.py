@@ -14,6 +14,8 @@ from accel_ext.finetune.errors import RecipeError
 from .defaults import choose_precision
 from .options import Options
 
+_NAME_KEYS = {"wandb": "name", "trackio": "name", "mlflow": "run_name", "swanlab": "experiment_name"}
+
 
 def make_accelerator(options: Options) -> Accelerator:
     """The accelerator for these options, with the best precision for the device if none was chosen."""
@@ -49,7 +51,9 @@ def tracking(accelerator: Accelerator, options: Options, folder: Path, step: int
     plain = (bool, int, float, str)
     settings = {name: value if isinstance(value, plain) else str(value) for name, value in vars(options).items()}
     # TensorBoard then hides what a killed run logged after its last checkpoint.
-    accelerator.init_trackers(options.recipe, settings, {"tensorboard": {"purge_step": step + 1 if step else 0}})
+    own: dict[str, dict[str, object]] = {"tensorboard": {"purge_step": step + 1 if step else 0}}
+    own |= {tracker: {key: options.run_name} for tracker, key in _NAME_KEYS.items() if options.run_name}
+    accelerator.init_trackers(options.recipe, settings, own)
     try:
         yield
     finally:

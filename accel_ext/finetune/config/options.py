@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from .values import column, encoding, integer, interval, number, one_of, size, token, truth
+from .values import column, encoding, integer, interval, json_object, number, one_of, size, token, truth
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -22,8 +22,11 @@ DEMO = {
 REFUSED = {
     "use_slow_tokenizer": "leave it out: transformers 5 has one tokenizer for each model",
     "preprocessing_num_workers": "leave it out: the tokenizer runs threads of its own (RAYON_NUM_THREADS limits them)",
-    "push_to_hub": "run `hf upload REPO OUTPUT_DIR --exclude 'step_*'` after training",
-    "hub_model_id": "run `hf upload REPO OUTPUT_DIR --exclude 'step_*'` after training",
+    "hub_private_repo": "leave it out: a new repository is always private",
+    "logging_steps": "leave it out: every update is logged",
+    "optim": "leave it out: the optimizer is AdamW, and --moments int8 is its 8-bit form",
+    "use_liger_kernel": "leave it out: the loss never holds the logits, and --compile fuses the other kernels",
+    "padding_free": "leave it out: the padding is always removed",
     "hub_token": "run `hf auth login`, or set HF_TOKEN",
 }
 # Options of transformers' Trainer and of TRL that have another name here.
@@ -33,7 +36,9 @@ REFUSED |= {
         "block_size": "max_length max_seq_length",
         "max_train_steps": "max_steps",
         "num_warmup_steps": "warmup_steps",
-        "num_warmup_steps, as a number of updates": "warmup_ratio",
+        "report_to": "logging_dir",
+        "gpu_memory": "activation_offloading auto_find_batch_size",
+        "load_in_4bit": "bnb_4bit_quant_type use_bnb_nested_quant",
         "checkpointing_steps": "save_steps save_strategy",
         "eval_steps": "eval_strategy evaluation_strategy",
         "keep_best": "load_best_model_at_end",
@@ -51,10 +56,24 @@ REFUSED |= {
     for theirs in names.split()
 }
 REFUSED |= dict.fromkeys(("assistant_only_loss", "completion_only_loss"), "leave it out: only replies are trained on")
+REFUSED |= dict.fromkeys(
+    (
+        "remove_unused_columns",
+        "no_remove_unused_columns",
+        "dataset_num_proc",
+        "dataloader_num_workers",
+        "do_train",
+        "do_eval",
+    ),
+    "leave it out: the recipe sees to that itself",
+)
 
 _BATCH_SIZE = integer(1, 65_536)
 _SWITCH = one_of("auto", "on", "off")
-_SCHEDULES = one_of("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
+_SCHEDULES = one_of(
+    *("linear", "cosine", "cosine_with_restarts", "cosine_with_min_lr", "polynomial", "inverse_sqrt"),
+    *("constant", "constant_with_warmup", "warmup_stable_decay"),
+)
 
 
 def _option(default: Any, convert: Callable[[str], Any], text: str, *, fixed: bool = False) -> Any:
@@ -77,9 +96,12 @@ class Options:
 
     # Model
     model_name_or_path: str | None = _option(None, str, f"Hub name or folder (default: {DEFAULT_MODEL})", fixed=True)
+    model_revision: str | None = _option(None, str, "its branch, tag or commit on the Hub")
     adapter: str | None = _option(None, str, "a LoRA adapter to carry on from: Hub name or folder", fixed=True)
     config_name: str | None = _option(None, str, "another config; with no model, train it from scratch")
     model_type: str | None = _option(None, str, "train this architecture's default config from scratch")
+    config_overrides: str | None = _option(None, str, "changes to the config, such as n_embd=64,n_layer=2", fixed=True)
+    attn_implementation: str | None = _option(None, str, "transformers' attention, such as eager (default: sdpa)")
     tokenizer_name: str | None = _option(None, str, "another tokenizer than the model's")
     chat_template: str | None = _option(None, str, "a Jinja file to use as the chat template")
     eos_token: str | None = _option(None, str, "the token that ends a reply (default: inferred from the template)")
@@ -89,11 +111,16 @@ class Options:
 
     # Data
     train_file: tuple[str, ...] = _option((), str, "files, globs or folders to train on")
+    train_weights: tuple[float, ...] = _option(
+        (), number(below=1e4, zero=False), "how many times an epoch sees each --train_file argument", fixed=True
+    )
     validation_file: tuple[str, ...] = _option((), str, "files, globs or folders to evaluate on")
     dataset_name: str | None = _option(None, str, "a data set on the Hub, or its folder")
     dataset_config_name: str | None = _option(None, str, "that data set's configuration")
+    dataset_train_split: str | None = _option(None, str, "its split to train on, or a slice such as 'train[:1000]'")
+    dataset_test_split: str | None = _option(None, str, "its split to evaluate on (default: validation, if it has one)")
     validation_split_percentage: float = _option(
-        5.0, number(below=100, zero=False), "share held out when there is no validation data", fixed=True
+        5.0, number(below=100), "share held out when there is no validation data; 0 trains on all", fixed=True
     )
     max_eval_samples: int | None = _option(None, integer(1), "evaluate on at most this many rows", fixed=True)
     text_column: str | None = _option(None, str, "the column that holds the text or the messages")
@@ -112,11 +139,17 @@ class Options:
     per_device_eval_batch_size: int = _option(8, _BATCH_SIZE, "rows per evaluation batch")
     gradient_accumulation_steps: int = _option(1, integer(1), "micro-batches per update")
     learning_rate: float = _option(5e-5, number(), "AdamW's peak rate", fixed=True)
+    adam_beta1: float = _option(0.9, number(below=1), "the decay of AdamW's first moment", fixed=True)
+    adam_beta2: float = _option(0.999, number(below=1), "the decay of its second moment", fixed=True)
+    adam_epsilon: float = _option(1e-8, number(zero=False), "added to its divisor", fixed=True)
     weight_decay: float = _option(0.0, number(), "for all weights but norms and biases", fixed=True)
     max_grad_norm: float = _option(1.0, number(), "clip gradients to this norm; 0 turns clipping off", fixed=True)
     lr_scheduler_type: str = _option("linear", _SCHEDULES, "the schedule", fixed=True)
     num_warmup_steps: int = _option(0, integer(0), "updates of warm-up", fixed=True)
-    num_train_epochs: int = _option(3, integer(1), "passes over the data")
+    warmup_ratio: float = _option(0.0, number(below=1), "the same, as a share of the updates", fixed=True)
+    lr_scheduler_kwargs: str | None = _option(None, json_object, "the schedule's own arguments, in JSON", fixed=True)
+    neftune_noise_alpha: float = _option(0.0, number(), "add NEFTune's noise to the embeddings", fixed=True)
+    num_train_epochs: float = _option(3.0, number(below=1e9, zero=False), "passes over the data, such as 3 or 0.5")
     max_train_steps: int | None = _option(None, integer(0), "updates in all; overrides the epochs. 0 only exports")
     seed: int = _option(42, integer(0), "for the data order, new weights and dropout", fixed=True)
 
@@ -126,6 +159,8 @@ class Options:
     lora_dropout: float = _option(0.0, number(below=1), "dropout on their input", fixed=True)
     lora_target_modules: tuple[str, ...] = _option((), str, "layers to adapt (default: all but the head)", fixed=True)
     lora_modules_to_save: tuple[str, ...] = _option((), str, "modules to train in full beside them", fixed=True)
+    use_dora: bool = _option(False, truth, "also train the magnitude of each output (DoRA)", fixed=True)
+    use_rslora: bool = _option(False, truth, "divide their scale by the rank's square root, not the rank", fixed=True)
     merge_lora: bool = _option(False, truth, "export a merged model instead of the adapter")
     freeze: tuple[str, ...] = _option((), str, "module or parameter names to freeze; * is a wildcard", fixed=True)
 
@@ -167,6 +202,9 @@ class Options:
     )
     resume_from_checkpoint: str | None = _option(None, str, "a step_N folder, or latest")
     report_to: tuple[str, ...] = _option((), str, "Accelerate's trackers, such as tensorboard, or all")
+    run_name: str | None = _option(None, str, "the run's name in the trackers and the model card")
+    push_to_hub: bool = _option(False, truth, "upload the export to the Hub; a new repository is private")
+    hub_model_id: str | None = _option(None, str, "that repository (default: yours, named as --output_dir is)")
     with_tracking: bool = _option(False, truth, "the same as --report_to all, unless that names some")
 
     @property

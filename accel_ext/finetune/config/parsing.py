@@ -20,7 +20,16 @@ from .values import column, truth
 
 T = TypeVar("T", bound=Options)
 _COMMA_LISTS = ("lora_target_modules", "lora_modules_to_save", "freeze", "report_to")
-_LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save", "merge_lora")
+_LORA_OPTIONS = (
+    "lora_alpha",
+    "lora_dropout",
+    "lora_target_modules",
+    "lora_modules_to_save",
+    "merge_lora",
+    "use_dora",
+    "use_rslora",
+)
+_OF_A_DATASET = ("dataset_config_name", "dataset_train_split", "dataset_test_split")
 _YAML_NULL = "tag:yaml.org,2002:null"
 
 
@@ -50,10 +59,23 @@ def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = N
         # Either flag replaces the file's training data, and a number of epochs its number of updates.
         # An adapter brings its own LoRA settings.
         for flag, displaced in (
-            ("train_file", ("dataset_name", "dataset_config_name")),
-            ("dataset_name", ("train_file",)),
+            ("train_file", ("dataset_name", "train_weights", *_OF_A_DATASET)),
+            ("dataset_name", ("train_file", "train_weights")),
+            ("warmup_ratio", ("num_warmup_steps",)),
+            ("num_warmup_steps", ("warmup_ratio",)),
             ("num_train_epochs", ("max_train_steps",)),
-            ("adapter", ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")),
+            (
+                "adapter",
+                (
+                    "lora_rank",
+                    "lora_alpha",
+                    "lora_dropout",
+                    "lora_target_modules",
+                    "lora_modules_to_save",
+                    "use_dora",
+                    "use_rslora",
+                ),
+            ),
         ):
             from_file = {key: value for key, value in from_file.items() if not (flag in given and key in displaced)}
         given = from_file | given
@@ -94,6 +116,8 @@ def _parser(kind: type[Options], mistakes: list[str]) -> argparse.ArgumentParser
         shape: dict[str, Any] = {"metavar": "|".join(getattr(convert, "choices", ["VALUE"]))}
         if convert is truth:
             shape = {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif "on" in getattr(convert, "choices", ()):
+            shape, text = shape | {"nargs": "?", "const": "on"}, f"{text} (default: {option.default})"
         elif option.default == ():
             shape |= {"nargs": "+", "action": "extend"}
         elif option.default is not None:
@@ -185,7 +209,29 @@ def _checked(options: T) -> T:
     mistakes = (
         (len(set(mapped)) < len(mapped), f"--columns gives a name twice, in {' '.join(options.columns)}; remove one"),
         (options.train_file and options.dataset_name, "pass --train_file or --dataset_name, not both"),
-        (options.dataset_config_name and not options.dataset_name, "--dataset_config_name needs --dataset_name"),
+        *(
+            (getattr(options, name) and not options.dataset_name, f"--{name} needs --dataset_name")
+            for name in _OF_A_DATASET
+        ),
+        (
+            options.dataset_test_split and options.validation_file,
+            "pass --dataset_test_split or --validation_file, not both",
+        ),
+        (
+            options.train_weights and len(options.train_weights) != len(options.train_file),
+            f"--train_weights needs one number for each of the {len(options.train_file)} --train_file arguments",
+        ),
+        (options.warmup_ratio and options.num_warmup_steps, "pass --warmup_ratio or --num_warmup_steps, not both"),
+        (options.hub_model_id and not options.push_to_hub, "--hub_model_id needs --push_to_hub"),
+        (
+            options.keep_best
+            and not (options.validation_split_percentage or options.validation_file or options.dataset_test_split),
+            "--keep_best and --early_stopping_patience need held-out data; raise --validation_split_percentage",
+        ),
+        (
+            options.config_overrides and options.uses_lora and not options.merge_lora,
+            "an adapter cannot carry --config_overrides; pass --merge_lora",
+        ),
         (
             options.validation_file and not (options.train_file or options.dataset_name),
             "--validation_file needs data to train on; pass --train_file or --dataset_name",

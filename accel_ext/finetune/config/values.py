@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import json
 import math
 import re
 from argparse import ArgumentTypeError
@@ -90,6 +91,13 @@ def size(text: str) -> int:
     if not match or not float(match[1]):
         raise ArgumentTypeError(f"expected a size such as 24GiB or 39.39GiB, not {text!r}")
     return int(float(match[1]) * 2 ** (20 if match[2] == "m" else 30))
+
+
+def json_object(text: str) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return json.dumps(value, sort_keys=True)
+    raise ArgumentTypeError(f"expected a JSON object, such as '{{\"num_decay_steps\": 100}}', not {text!r:.200}")
 
 
 def token(text: str) -> str:

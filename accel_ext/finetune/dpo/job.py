@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 
 import torch
@@ -41,8 +42,10 @@ class DPOJob(Job):
 
     @property
     def pairs_trained_on(self) -> int:
-        """How many different pairs the run will reach."""
-        return min(len(self.data.train), self.updates * self.loader.rows_per_update)
+        """How many pairs the run takes until it has met all that it will. A light source needs several epochs."""
+        weights = self.data.weights
+        epochs = 1 if min(weights) >= 1 else math.ceil(2 / min(weights))  # Rounding may halve its share.
+        return min(epochs * len(self.data.train), self.updates * self.loader.rows_per_update)
 
     def _example(self) -> str:
         pair = next(self.data.epoch(self.options.seed, 0))

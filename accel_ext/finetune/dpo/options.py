@@ -13,7 +13,6 @@ _OF_TRL = {
     "rpo_alpha": "pass --sft_weight",
     "loss_weights": "pass --sft_weight to add a supervised term",
     "precompute_ref_log_probs": "leave it out: the reference's log-probabilities are always computed first",
-    "padding_free": "leave it out: the padding is always removed",
     "disable_dropout": "leave it out: dropout is always off",
     "ref_model": "leave it out: the reference is the model that training starts from",
 }

@@ -6,6 +6,7 @@ same compiled code, and the first rewards are exactly zero.
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -21,6 +22,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from accel_ext import DivergenceError, Step, WeightedLoss
+from accel_ext._swap import swapped
 from accel_ext.causal_lm.unpadding.batches import unpad_for_sums
 from accel_ext.data.batch.loader import Batch
 from accel_ext.data.batch.pairs import PairLoader
@@ -67,19 +69,26 @@ def score_pairs(job: DPOJob, step: Step, evaluator: Evaluator) -> None:
         *(data.digest, len(data.train), accelerator.num_processes),
     ]
 
-    def first_epoch() -> Iterator[Any]:
-        return data.epoch(options.seed, 0)
+    def first_epochs() -> Iterator[Any]:
+        return itertools.chain.from_iterable(data.epoch(options.seed, epoch) for epoch in itertools.count())
 
     # A fault in a fast path must be found before it is in the scores.
-    batch = train.share_of(*next(train.micro_batches(first_epoch())))
+    batch = train.share_of(*next(train.micro_batches(data.epoch(options.seed, 0))))
     step.check(
         batch | {"reference_logprobs": batch["reference_logprobs"].nan_to_num(), "chosen_tokens": torch.ones(())}
     )
-    training = _Pass(job, step, train, first_epoch, job.pairs_trained_on, _as_trained)
-    told = [training.run("training", [*facts, options.seed])] if training.count else []
+    training = _Pass(job, step, train, first_epochs, job.pairs_trained_on, _as_trained)
+    quiet = (
+        [(accelerator.unwrap_model(evaluator.model).get_input_embeddings(), "training", False)]
+        if options.neftune_noise_alpha
+        else []
+    )
+    with swapped(quiet):
+        told = [training.run("training", [*facts, options.seed, data.weights])] if training.count else []
     with evaluator.evaluating():
-        evaluation = _Pass(job, step, held_out, data.held_out, data.held_out_count, _as_evaluated)
-        told.append(evaluation.run("held-out", [*facts, options.eval_precision, data.held_out_count]))
+        for part, count in enumerate(data.held_out_counts):
+            evaluation = _Pass(job, step, held_out, functools.partial(data.held_out, part), count, _as_evaluated)
+            told.append(evaluation.run("held-out", [*facts, options.eval_precision, part, count]))
     accelerator.print(labelled("reference", "\n".join(told)))
 
 

@@ -19,7 +19,11 @@ def _checkpoints_kept(options: Options, updates: int) -> int:
     if every == "auto" or options.early_stopping_patience:
         return 1
     saved = (
-        -(-updates // every) if isinstance(every, int) else 1 if options.max_train_steps else options.num_train_epochs
+        -(-updates // every)
+        if isinstance(every, int)
+        else 1
+        if options.max_train_steps
+        else int(options.num_train_epochs)
     )
     return min(saved, options.save_total_limit or saved)
 

@@ -15,23 +15,25 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 
 from accel_ext.errors import brief
 from accel_ext.finetune.config.options import Options
-from accel_ext.finetune.errors import RecipeError
+from accel_ext.finetune.config.repeating import options_file
+from accel_ext.finetune.errors import RecipeError, on_main
 from accel_ext.finetune.files import tensor_files
-from accel_ext.finetune.files.file_names import MODEL_FILES, TOKENIZER_FILES
+from accel_ext.finetune.files.file_names import MARK, MODEL_FILES, OPTIONS, TOKENIZER_FILES
 from accel_ext.finetune.files.json_files import with_changes
 from accel_ext.finetune.files.tensor_files import Stored, spec_of
 from accel_ext.finetune.files.weight_names import WeightNames, usual_keys
 from accel_ext.finetune.load_errors import loading
 from accel_ext.finetune.model import multimodal, quantised
 from accel_ext.finetune.model.adapting import adapt
-from accel_ext.finetune.model.models import build_model, vocabulary_of
+from accel_ext.finetune.model.models import build_model, load_config, vocabulary_of
 from accel_ext.finetune.model.stopping import stop_on
 from accel_ext.finetune.model.trained_weights import Weights
 from accel_ext.finetune.model.vocabulary import token_layers
 
+from . import hub
 from .base_files import BaseFiles, find, matches, refuse_gaps
 from .merging import TrainedModel
-from .model_card import MARK, model_card
+from .model_card import model_card
 from .tokenizer_files import tokenizer_files
 from .weight_export import TooLarge, places_of, rounded, write_weights
 
@@ -65,6 +67,23 @@ class Exporter:
         self._moves = multimodal.names_in_whole(text, whole) if whole else {}
         self._tokenizers: dict[tuple[int, ...], dict[str, bytes]] = {}
         self._beside_checkpoints: dict[str, bytes] = {}
+        # The export's config is the base's file, with all that differs from this.
+        self._base_config = (
+            load_config(dataclasses.replace(options, config_overrides=None)) if options.config_overrides else config
+        )
+        self.repository: str | None = None
+        self.results: dict[str, tuple[float, float]] = {}  # for the model card: each score, before and after
+
+    def open_repository(self, folder: Path) -> None:
+        """Make sure that `--push_to_hub` will work. Every process calls this."""
+        if self._options.push_to_hub:
+            self.repository = on_main(lambda: hub.open_repository(self._options, folder), (RecipeError,), RecipeError)
+
+    def upload(self, folder: Path) -> None:
+        """Upload the export that `staged` has put in this folder, if that was asked for."""
+        if self.repository:
+            hub.upload(self.repository, folder, self._exported)
+            print(f"{'uploaded':<10} to {self.repository} on the Hub")
 
     def follow(self, skeleton: PreTrainedModel, untrained: Sequence[int] = ()) -> None:
         """Export what trains in this skeleton, which `adapt` made with these `untrained` tokens."""
@@ -121,7 +140,7 @@ class Exporter:
         """The config, the generation config and the tokenizer's files. An adapter has no config."""
         options, config = self._options, copy.deepcopy(self._config)
         text, (original, generation) = config.get_text_config(), self._generation()
-        before, generation_before = config.to_dict(), generation.to_dict()
+        before, generation_before = self._base_config.to_dict(), generation.to_dict()
         tokenizer = stop_on(list(stops), generation, text, self._tokenizer) if stops else self._tokenizer
         files = {_GENERATION: with_changes(original, generation_before, generation.to_dict())}
         if not is_adapter:
@@ -135,7 +154,7 @@ class Exporter:
                 if part is config or getattr(part, "dtype", None):
                     part.dtype = dtype
             file = self.base.config_file
-            original = file.read_bytes() if file else self._config.to_json_string().encode()
+            original = file.read_bytes() if file else self._base_config.to_json_string().encode()
             files[_CONFIG] = with_changes(original, before, config.to_dict())
         if (key := (is_adapter, *stops)) not in self._tokenizers:
             code = {name: path.read_bytes() for name, path in self._carried().items() if matches(name, ["*.py"])}
@@ -188,9 +207,11 @@ class Exporter:
                 warnings.warn(f"{error} is too large for 16 bits, so all weights are saved in fp32", stacklevel=1)
                 self._write(weights, staging, stops, torch.float32)
             self.base.refuse_changes()
-            has_task = not self.is_adapter or self.model.adapter_config.task_type is not None
-            (staging / "README.md").write_bytes(model_card(self._options, folder, self.is_adapter, has_task))
             yield staging
+            has_task = not self.is_adapter or self.model.adapter_config.task_type is not None
+            card = model_card(self._options, self.repository or folder, self.is_adapter, has_task, self.results)
+            _write_files(staging, {"README.md": card, OPTIONS: options_file(self._options)})
+            self._exported = sorted(x.relative_to(staging).as_posix() for x in staging.rglob("*") if x.is_file())
             _move_in(staging, folder, self._carried())
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -247,7 +268,7 @@ def _move_in(staging: Path, folder: Path, carried: Container[str]) -> None:
         stale.unlink()
     for path in sorted(filter(Path.is_file, staging.rglob("*"))):
         target = folder / (name := path.relative_to(staging).as_posix())
-        is_users_card = name == "README.md" and target.exists() and MARK.encode() not in target.read_bytes()
-        if not (is_users_card or (name in carried and target.exists() and not earlier)):
+        is_users = name in ("README.md", OPTIONS) and target.exists() and MARK.encode() not in target.read_bytes()
+        if not (is_users or (name in carried and target.exists() and not earlier)):
             target.parent.mkdir(exist_ok=True)
             path.replace(target)

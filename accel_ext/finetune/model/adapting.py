@@ -14,7 +14,7 @@ from accel_ext.errors import brief
 from accel_ext.finetune.config.migrations import rules_of, was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
-from accel_ext.precision.layers.quantised import is_quantised
+from accel_ext.precision.layers.quantised import is_4bit, is_quantised
 
 from .experts import expert_weights
 from .models import load_vocabulary
@@ -94,7 +94,7 @@ def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], be
         and (weights := [weight for weight in expert_weights(model) if _matches(weight, name)])
     }
     targets = [name for name in named if name not in experts]
-    if not options.lora_target_modules and rules_of(options) >= 3:
+    if not options.lora_target_modules and rules_of(options) >= 3 and not options.use_dora:
         left_out = [*unused, *options.lora_modules_to_save]
         experts[""] = [weight for weight in expert_weights(model) if not any(_matches(weight, n) for n in left_out)]
     # Some routers, such as Llama 4's, are linear layers that return several tensors, which an adapter cannot wrap.
@@ -115,6 +115,10 @@ def _lora_config(model: PreTrainedModel, options: Options, unused: list[str], be
         r=options.lora_rank,
         lora_alpha=options.lora_alpha or 2 * options.lora_rank,
         lora_dropout=options.lora_dropout,
+        # DoRA starts from the base's values, which a memory plan's 4-bit layers lack.
+        use_dora=options.use_dora and not (model.device.type == "meta" and any(map(is_4bit, model.modules()))),
+        use_rslora=options.use_rslora,
+        revision=options.model_revision,
         target_modules="all-linear" if wants_all and not targets else targets,
         target_parameters=sorted({".".join(w.split(".")[-2:]) for ws in experts.values() for w in ws}) or None,
         exclude_modules=f"({'|'.join(map(re.escape, excluded))})(\\..*)?" if excluded else None,

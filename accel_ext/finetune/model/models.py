@@ -11,6 +11,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from accel_ext.data.chat.tokenizer import read_pretrained
+from accel_ext.errors import brief
 from accel_ext.finetune.config import adapter_files
 from accel_ext.finetune.config.migrations import was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
@@ -27,12 +28,17 @@ def _source(options: Options, name: str | None) -> dict[str, Any]:
     return {"trust_remote_code": options.trust_remote_code, "revision": adapter_files.revision_of(options, name)}
 
 
+def _attention(options: Options) -> dict[str, str]:
+    return {"attn_implementation": options.attn_implementation} if options.attn_implementation else {}
+
+
 def load_config(options: Options) -> Any:
     name = options.config_name or options.model_name_or_path
     if name and (Path(name) / "adapter_config.json").is_file():
         raise RecipeError(f"{name}: holds an adapter, not a model; to carry on from it, pass it as --adapter")
     if name:
         flag = "--config_name" if options.config_name else "--model_name_or_path"
+        flag += " and --model_revision" * bool(options.model_revision)
         flag += ", which by default is the base that the adapter names" * bool(options.adapter)
         with loading("model", name, flag):
             config = transformers.AutoConfig.from_pretrained(name, **_source(options, name))
@@ -45,6 +51,11 @@ def load_config(options: Options) -> Any:
     masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
     if masked or config.is_encoder_decoder or not (remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise RecipeError(f"{name or options.model_type}: is not a causal language model; pass a decoder-only one")
+    try:
+        if options.config_overrides:
+            config.update_from_string(options.config_overrides)
+    except Exception as error:  # The config's own validation has classes of its own.
+        raise RecipeError(f"--config_overrides: {brief(error):.200}; pass pairs such as n_embd=64,n_layer=2") from error
     quantised.check(options, config)
     return config
 
@@ -149,9 +160,16 @@ def vocabulary_size(options: Options, config: PreTrainedConfig, tokenizer: PreTr
 
 def build_model(options: Options, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> Any:
     """A model with new weights, or with none under `torch.device("meta")`."""
-    return transformers.AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=dtype, trust_remote_code=options.trust_remote_code
-    )
+    try:
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=options.trust_remote_code, **_attention(options)
+        )
+    except (ValueError, ImportError, OSError) as error:
+        if not (
+            given := [f"--{name}" for name in ("attn_implementation", "config_overrides") if getattr(options, name)]
+        ):
+            raise
+        raise RecipeError(f"the model cannot be built with {' and '.join(given)} ({brief(error):.300})") from error
 
 
 def load_model(
@@ -167,7 +185,7 @@ def load_model(
         model = build_model(options, config)
     else:
         own = copy.deepcopy(config)
-        arguments = _source(options, name) | quantised.loading_arguments(options, own)
+        arguments = _source(options, name) | _attention(options) | quantised.loading_arguments(options, own)
         with loading("model", name, "--model_name_or_path"):
             model = transformers.AutoModelForCausalLM.from_pretrained(
                 name, config=own, dtype=dtype, use_kernels=False, **arguments

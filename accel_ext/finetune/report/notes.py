@@ -107,7 +107,7 @@ def notes_on_the_run(
         yield f"the checkpoint is quantised with {method}, which has no backward pass, so it is dequantised as it loads"
     if bits_of(options, config) and not quantises_experts(model, options) and (experts := expert_weights(model)):
         yield f"{len(experts)} weights of fused experts keep their size; --load_in_4bit quantises them in a new run"
-    if options.dry_run and options.adapter and bits_of(options, config) == 4 and model.active_peft_config.use_dora:
+    if options.dry_run and options.use_dora and bits_of(options, config) == 4:
         yield "on a 4-bit base, the memory plan counts DoRA as plain LoRA, which needs less"
     yield from _unlearnable_tokens(options, data, model, tokenizer, is_base)
     yield from _unused_tokens(options, data, tokenizer)

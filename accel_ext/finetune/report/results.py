@@ -36,7 +36,11 @@ def write_results(state: RunState, step: int, folder: Path, **extra: Any) -> Non
     """Write the metrics and the loss curve, and then the results for the model of `step`."""
     (folder / METRICS).write_text("".join(state.lines))
     if importlib.util.find_spec("matplotlib"):  # a clone that was never installed may lack it
-        _plot([json.loads(line) for line in state.lines], state.evaluations, folder / PLOT)
+        _plot(
+            [json.loads(line) for line in state.lines],
+            state.evaluations if state.settings.holds_out else {},
+            folder / PLOT,
+        )
     results = {
         **_scores(state, step),
         **{f"initial_{name}": value for name, value in _scores(state, 0).items()},
@@ -55,9 +59,8 @@ def write_json(results: dict[str, Any], folder: Path) -> None:
 
 
 def _scores(state: RunState, step: int) -> dict[str, float]:
-    """A loss with metrics of its own, such as DPO's, is no cross-entropy, and so has no perplexity."""
-    scores = state.evaluation(step)
-    return scores if state.held_out_metrics else scores | {"perplexity": perplexity(state.evaluations[step])}
+    scores, is_telling = state.evaluation(step), state.has_perplexity() and state.settings.holds_out
+    return scores | ({"perplexity": perplexity(state.evaluations[step])} if is_telling else {})
 
 
 def _plot(lines: list[dict[str, Any]], evaluations: dict[int, float], path: Path) -> None:

@@ -43,19 +43,25 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
     for name, read in data.read:
         tally = read.tally
         origin = " read so far (streaming)" if data.streaming else " (cached)" if read.from_cache else ""
-        trained = f", {tally.trained_tokens:,} of them the assistant's" if data.chat else ""
-        count = f"{tally.documents:,} {data.noun}{'s' * (tally.documents != 1)}" if tally.documents else "passages"
+        trained = f", {tally.trained_tokens:,} of them the assistant's" if read.corpus.chat else ""
+        noun = data.noun if read.corpus.chat else "document"
+        count = f"{tally.documents:,} {noun}{'s' * (tally.documents != 1)}" if tally.documents else "passages"
         counts = f"{name}: {count}, {tally.tokens:,} tokens{trained}{origin}"
         lines.append(labelled("data", "\n".join([counts, *tally.remarks()])))
+    if data.weights != [1]:
+        shares = zip(data.read, data.weights, data.label_shares(), strict=False)
+        mixed = (f"{name}: weight {weight:g}, {share:.1%} of the label tokens" for (name, _), weight, share in shares)
+        lines.append(labelled("mixture", "\n".join(mixed)))
     if data.as_version_0_2:
         began = "an earlier version began this run, so it keeps that version's held-out share and order"
         lines.append(labelled("note", f"{began}; only a new run is sure to train on no held-out row"))
     layout = data.layout + " and kept apart" * loader.documents_apart
-    rows = f"{len(data.train):,} to train on{' so far' * data.streaming}, {data.held_out_count:,} held out"
+    held_out = data.held_out_count * data.holds_out
+    rows = f"{len(data.train):,} to train on{' so far' * data.streaming}, {held_out:,} held out"
     lines.append(labelled("rows", f"{rows}; {data.block_size} tokens, {layout}; {data.train.fill:.1%} real tokens"))
     epochs = "" if data.streaming else f" ({updates / loader.updates_per_epoch:.2f} epochs)"
-    shares = f"batch {loader.batch_size} x accumulation {loader.accumulation} x processes {loader.processes}"
-    lines.append(labelled("updates", f"{updates:,}{epochs} of {loader.rows_per_update} rows: {shares}"))
+    sizes = f"batch {loader.batch_size} x accumulation {loader.accumulation} x processes {loader.processes}"
+    lines.append(labelled("updates", f"{updates:,}{epochs} of {loader.rows_per_update} rows: {sizes}"))
     return "\n".join(lines)
 
 
@@ -91,8 +97,10 @@ def describe_model(accelerator: Accelerator, model: PreTrainedModel, step: Any, 
 
 def describe_evaluation(label: str, state: RunState, step: int) -> str:
     loss, metrics = state.evaluations[step], state.held_out_metrics.get(step, {})
-    others = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
-    return labelled(label, f"held-out loss {loss:.4f}, {others or f'perplexity {perplexity(loss):.2f}'}")
+    others = [f"perplexity {perplexity(loss):.2f}"] * state.has_perplexity()
+    others += [f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items()]
+    what = "held-out loss" if state.settings.holds_out else "loss on a few training rows"
+    return labelled(label, ", ".join([f"{what} {loss:.4f}", *others]))
 
 
 def describe_start(state: RunState, prompt: str) -> str:
@@ -103,12 +111,12 @@ def describe_start(state: RunState, prompt: str) -> str:
 
 
 def describe_end(state: RunState, chosen: int, updates: int, data: Splits, step: Any) -> str:
-    notes = data.tally.remarks() if data.streaming else []
+    notes = [remark for tally in data.tallies for remark in tally.remarks()] if data.streaming else []
     if state.step < updates:
         notes.append(f"stopped early, after update {state.step} of {updates}")
     if chosen != state.step:
         notes.append(f"the best model is that of update {chosen}")
-    elif chosen and (best := state.best_step) not in (0, chosen):
+    elif chosen and data.holds_out and (best := state.best_step) not in (0, chosen):
         notes.append(f"the held-out loss was lowest after update {best}; --keep_best would export that model")
     if state.evaluations[chosen] > state.evaluations[0]:
         notes.append("training made the held-out loss worse; try a lower --learning_rate, or fewer updates")

@@ -3,9 +3,11 @@
 import functools
 import math
 import operator
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,18 @@ from .state import RunState
 _PROMPT_TOKENS = 24
 
 
+def _means(rows: list[list[float]]) -> list[float]:
+    """The means over all that the loss counts, such as label tokens. Each row begins with its weight."""
+    weights, *columns = zip(*rows, strict=True)
+    return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
+
+
+def _keys_of(names: list[str]) -> list[str]:
+    """A word for each file, by which its loss is logged."""
+    stems = [re.sub(r"\W+", "_", Path(name.removeprefix("held out of ")).name.partition(".")[0]) for name in names]
+    return [stem if stem and stems.count(stem) == 1 else f"{stem}_{at}" for at, stem in enumerate(stems, 1)]
+
+
 @dataclass
 class Evaluator:
     """Fills in the evaluations, samples and best weights of `state`. Every process calls each method."""
@@ -43,8 +57,8 @@ class Evaluator:
 
     def evaluate(self) -> None:
         """Note the held-out loss at this step, and keep the weights if they are the best and the best is wanted."""
-        state, (loss, *metrics) = self.state, self._means()
-        if not math.isfinite(loss):
+        state, metrics = self.state, self.scores()
+        if not math.isfinite(loss := metrics.pop("loss")):
             raise DivergenceError(
                 f"the run diverged: held-out loss is {loss} after update {state.step}; lower --learning_rate"
                 if state.step
@@ -52,7 +66,7 @@ class Evaluator:
             )
         state.evaluations[state.step] = loss
         if metrics:
-            state.held_out_metrics[state.step] = dict(zip(self.metrics, metrics, strict=True))
+            state.held_out_metrics[state.step] = metrics
         if self.options.keep_best and state.step and state.best_step == state.step:
             state.best_weights = {}  # Free the old copy before making the new one.
             state.best_weights = trained_weights(self.accelerator, self.model)
@@ -66,7 +80,12 @@ class Evaluator:
 
     def scores(self) -> dict[str, float]:
         """The held-out loss and metrics of the model as it is, which are noted nowhere."""
-        return dict(zip(("loss", *self.metrics), self._means(), strict=True))
+        names = self.loader.data.held_out_names
+        parts = [self._results(part) for part in range(len(names))]
+        scores = dict(zip(("loss", *self.metrics), _means([row for part in parts for row in part]), strict=True))
+        for key, rows in zip(_keys_of(names), parts, strict=True) if len(parts) > 1 else ():
+            scores[f"{key}_loss"] = _means(rows)[0]
+        return scores
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -79,19 +98,18 @@ class Evaluator:
         finally:
             self.model.train()
 
-    def _means(self) -> list[float]:
-        """The loss and then the metrics, over all that the loss counts in the held-out data, such as label tokens."""
+    def _results(self, part: int) -> list[list[float]]:
+        """The weight, the loss and the metrics of each batch in one part of the held-out data."""
 
         def numbers() -> list[list[float]]:
-            results = [self.step.evaluate(batch, self.loss_fn) for batch in self.loader.held_out()]
+            results = [self.step.evaluate(batch, self.loss_fn) for batch in self.loader.held_out(part)]
             rows = ((1 if r.weight is None else r.weight, r.loss, *map(r.metrics.get, self.metrics)) for r in results)
             # Read only now, so that the device is never left waiting.
             return [[float(torch.as_tensor(value)) for value in row] for row in rows]
 
         with self.evaluating():
             rows = self.step.run_aside(numbers)
-        weights, *columns = zip(*gather_object(rows) if self.loader.processes > 1 else rows, strict=True)
-        return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
+        return gather_object(rows) if self.loader.processes > 1 else rows
 
     def sample(self) -> None:
         """Note the prompt's greedy continuation.
@@ -127,5 +145,5 @@ class Evaluator:
         if text:
             return self.tokenizer(text)["input_ids"][-self._context :]
         stored = next(data.held_out())[0]
-        length = int(np.argmax(stored >= 0)) if data.chat else min(_PROMPT_TOKENS, len(stored) // 2)
+        length = int(np.argmax(stored >= 0)) or min(_PROMPT_TOKENS, len(stored) // 2)
         return token_ids(stored[:length]).tolist()

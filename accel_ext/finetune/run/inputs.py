@@ -1,5 +1,7 @@
 """The data that the options name."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from accel_ext import Accelerator
 from accel_ext.causal_lm import supports_packing
 from accel_ext.data import Encoder, Files, Loader, PythonDocs, Source, Splits, open_dataset
-from accel_ext.finetune.config.migrations import has_split_of_0_2, was_begun_by_0_1
+from accel_ext.data.records.documents import Text
+from accel_ext.data.tally import Tally
+from accel_ext.finetune.config.migrations import has_split_of_0_2, rules_of, was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
 from accel_ext.finetune.model.models import choose_block_size, vocabulary_size
@@ -26,8 +30,8 @@ class DataKind(NamedTuple):
 EXAMPLES = DataKind(Encoder, Splits, Loader)
 
 
-def open_sources(options: Options, kind: DataKind) -> tuple[Source, Source | None]:
-    """Return the training source, and the validation source if there is one."""
+def open_sources(options: Options, kind: DataKind) -> tuple[Sequence[Source], Sequence[Source]]:
+    """Return the sources to mix for training, and those that each get a held-out loss."""
     columns = {name: own for name, _, own in (pair.partition("=") for pair in options.columns)}
 
     def files(names: tuple[str, ...]) -> Files:
@@ -41,7 +45,9 @@ def open_sources(options: Options, kind: DataKind) -> tuple[Source, Source | Non
             pairs=kind.pairs,
         )
 
-    validation = files(options.validation_file) if options.validation_file else None
+    validation: list[Source] = [files(options.validation_file)] if options.validation_file else []
+    if validation and rules_of(options) >= 4 and len(parts := validation[0].parts()) > 1:
+        validation = [part for part, _ in parts if part.first(Tally()) is not None] or validation
     if options.dataset_name:
         train, its_validation = open_dataset(
             options.dataset_name,
@@ -50,14 +56,21 @@ def open_sources(options: Options, kind: DataKind) -> tuple[Source, Source | Non
             streaming=options.streaming,
             columns=columns,
             pairs=kind.pairs,
+            train_split=options.dataset_train_split,
+            test_split=options.dataset_test_split,
         )
-        return train, validation or its_validation
-    return files(options.train_file) if options.train_file else PythonDocs(), validation
+        wants_one = options.validation_split_percentage or options.dataset_test_split
+        return [train], validation or ([its_validation] if its_validation and wants_one else [])
+    if not options.train_file:
+        return [PythonDocs()], validation
+    each = [files((name,)) for name in options.train_file] if len(options.train_file) > 1 else []
+    kinds = {isinstance(first, Text) for source in each if (first := source.first(Tally())) is not None}
+    return each if each and (options.train_weights or len(kinds) > 1) else [files(options.train_file)], validation
 
 
 def load_data(
     options: Options,
-    sources: tuple[Source, Source | None],
+    sources: tuple[Sequence[Source], Sequence[Source]],
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     started: float,
@@ -75,6 +88,7 @@ def load_data(
     return kind.splits(
         *sources,
         encoder,
+        weights=options.train_weights,
         held_out_percent=options.validation_split_percentage,
         max_held_out_rows=options.max_eval_samples,
         pack=options.packing != "off",
@@ -87,7 +101,7 @@ def load_data(
 
 def documents_apart(options: Options, data: Splits) -> bool:
     """Whether attention stops at the borders of the documents in plain text. Version 0.1.0 ignored the flag there."""
-    return options.packing == "on" and not data.chat and not was_begun_by_0_1(options)
+    return options.packing == "on" and data.has_text and not was_begun_by_0_1(options)
 
 
 def keep_examples_apart(options: Options, data: Splits, model: PreTrainedModel) -> None:
@@ -99,7 +113,7 @@ def keep_examples_apart(options: Options, data: Splits, model: PreTrainedModel) 
 
 
 def count_updates(options: Options, loader: Loader) -> int:
-    return options.max_train_steps or options.num_train_epochs * loader.updates_per_epoch
+    return options.max_train_steps or math.ceil(round(options.num_train_epochs * loader.updates_per_epoch, 6))
 
 
 def make_loaders(options: Options, data: Splits, accelerator: Accelerator, kind: DataKind) -> tuple[Loader, Loader]:
@@ -108,7 +122,6 @@ def make_loaders(options: Options, data: Splits, accelerator: Accelerator, kind:
     # Batches that the step unpads stay on the host until it has done so.
     device = None if data.chat or apart else accelerator.device
     place = (options.seed, accelerator.process_index, accelerator.num_processes, device, apart)
-    return (
-        kind.loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place),
-        kind.loader(data, options.per_device_eval_batch_size, 1, *place),
-    )
+    training = kind.loader(data, options.per_device_train_batch_size, options.gradient_accumulation_steps, *place)
+    training.pads_to_the_longest = bool(options.neftune_noise_alpha)  # The noise's size depends on the batch's width.
+    return training, kind.loader(data, options.per_device_eval_batch_size, 1, *place)

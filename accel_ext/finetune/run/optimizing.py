@@ -1,14 +1,20 @@
 """The optimizer and its schedule."""
 
+import json
+import math
+
 import torch
 import transformers
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from accel_ext._private import hf_transformers
+from accel_ext.errors import brief
 from accel_ext.finetune.config.migrations import was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
+from accel_ext.finetune.errors import RecipeError
 
+_DECAY_SHARE = 0.1  # of the updates, in the warmup-stable-decay schedule
 # Mamba and the layers that derive from it, RecurrentGemma, and RWKV.
 _RECURRENT_CONSTANTS = ("A_log", "D", "recurrent_param", "time_decay", "time_first")
 
@@ -38,15 +44,31 @@ def make_optimizer(model: nn.Module, options: Options) -> torch.optim.AdamW:
         {"params": [weight for weight in trainable if weight not in exempt], "weight_decay": options.weight_decay},
         {"params": [weight for weight in trainable if weight in exempt], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], lr=options.learning_rate)
+    settings = options.learning_rate, (options.adam_beta1, options.adam_beta2), options.adam_epsilon
+    return torch.optim.AdamW([group for group in groups if group["params"]], *settings)
 
 
 def make_scheduler(optimizer: torch.optim.Optimizer, options: Options, updates: int) -> LambdaLR:
     """A plain scheduler: it counts updates, so it gives the same rates on any number of processes."""
-    kind, warmup = options.lr_scheduler_type if options.learning_rate else "constant", options.num_warmup_steps
+    kind = options.lr_scheduler_type if options.learning_rate else "constant"
+    warmup = options.num_warmup_steps or math.ceil(options.warmup_ratio * updates)
     # transformers' polynomial schedule must start above its end, 1e-7, and divides by the updates after warm-up.
-    special = {"lr_end": min(1e-7, options.learning_rate / 2)} if kind == "polynomial" else None
-    return transformers.get_scheduler(kind, optimizer, warmup, max(updates, warmup + 1), special)
+    special = {"lr_end": min(1e-7, options.learning_rate / 2)} if kind == "polynomial" else {}
+    special |= {"num_decay_steps": math.ceil(_DECAY_SHARE * updates)} if kind == "warmup_stable_decay" else {}
+    special |= json.loads(options.lr_scheduler_kwargs or "{}")
+    try:
+        return transformers.get_scheduler(kind, optimizer, warmup, max(updates, warmup + 1), special)
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"--lr_scheduler_kwargs does not suit the {kind} schedule ({brief(error):.200})") from error
+
+
+def try_the_schedule(options: Options, updates: int) -> None:
+    """Refuse its arguments now if they are wrong, before any weights are loaded."""
+    schedule = make_scheduler(torch.optim.SGD([torch.zeros(())], options.learning_rate), options, updates)
+    try:
+        schedule.lr_lambdas[0](max(updates - 1, 0))
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise RecipeError(f"--lr_scheduler_kwargs has a value that cannot be used ({brief(error):.200})") from error
 
 
 def refresh_rates(scheduler: LambdaLR) -> None:

@@ -37,6 +37,8 @@ class Settings(dict[str, str]):
         fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
         values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest, _LABELS: 3}
+        # An adapter's own file has these, and is compared key by key.
+        values |= {"--use_dora": False, "--use_rslora": False} if options.adapter else {}
         self._loader = Loader(
             data,
             options.per_device_train_batch_size,
@@ -50,6 +52,7 @@ class Settings(dict[str, str]):
         values |= {} if was_begun_by_0_1(options) else {RULES: rules_of(options)}
         super().__init__({name: json.dumps(value) for name, value in values.items()})
         self._options, self._data, self._saved_by = options, data, saved_by
+        self.holds_out = data.holds_out
         # A checkpoint from before an option existed was made with its default.
         self._defaults = {f"--{item.name}": json.dumps(item.default) for item in fixed}
 
@@ -104,7 +107,12 @@ class RunState:
     def evaluation(self, step: int) -> dict[str, float]:
         """The held-out loss and metrics at this step, by the names under which they are logged."""
         values = {"loss": self.evaluations[step], **self.held_out_metrics.get(step, {})}
-        return {f"eval_{name}": value for name, value in values.items()}
+        prefix = "eval" if self.settings.holds_out else "train_sample"
+        return {f"{prefix}_{name}": value for name, value in values.items()}
+
+    def has_perplexity(self) -> bool:
+        """A loss with metrics of its own, such as DPO's, is no cross-entropy."""
+        return all(name.endswith("_loss") for metrics in self.held_out_metrics.values() for name in metrics)
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and sum(step > self.best_step for step in self.evaluations) >= patience

@@ -159,7 +159,7 @@ def test_the_share_is_from_the_whole_with_all_copies_on_one_side_in_any_order(ki
 def test_beyond_the_sample_no_row_is_lost_or_on_both_sides(stream, write, parted, small_windows):
     rows = [*range(300)] * 2
     data = parted([write("a.jsonl", rows, "text")], stream=stream, held_out_percent=10)
-    trained = numbers(itertools.chain(*data._windows()) if stream else data.train)
+    trained = numbers(itertools.chain(*data._windows(0)) if stream else data.train)
     held = numbers(data.held_out())
     assert not set(trained) & set(held) and set(trained + held) == set(rows)
     assert stream or (40 < len(held) < 80 and max(held) > 250)
@@ -220,7 +220,7 @@ def test_a_stream_mixes_its_files_by_size_and_loses_no_token(suffix, parted, tmp
         text = "".join((row["text"] if suffix == "txt" else json.dumps(row)) + "\n" for row in rows)
         (tmp_path / f"{name}.{suffix}").write_text(text)
     sides = [[tmp_path / f"{name}.{suffix}" for name in names] for names in ("ab", "c")]
-    windows = list(parted(*sides, stream=True)._windows())
+    windows = list(parted(*sides, stream=True)._windows(0))
     assert len(windows) > 6
     for window in map(numbers, windows[:-2]):
         assert 0.05 < sum(n < 100 for n in window) / len(window) < 0.5

@@ -37,8 +37,7 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--push_to_hub", "hf upload"),
-        ("--hub_model_id me/model", "hf upload"),
+        ("--hub_model_id me/model", "needs --push_to_hub"),
         ("--hub_token=secret", "^--hub_token is not supported; run `hf auth login`"),
         ("--use_slow_tokenizer", "leave it out"),
         ("--preprocessing_num_workers 4", "RAYON_NUM_THREADS"),
@@ -47,7 +46,10 @@ def test_the_flags_of_run_clm_no_trainer_are_taken():
         ("--lora_r 8", "pass --lora_rank$"),
         ("--load_in_8bit", "--help lists them"),
         ("--eval_accumulation_steps 2", "--help lists them"),
-        ("--max_steps 3 --seed x --logging_steps=1", "3 mistakes: .*--seed: .*--max_train_steps.*--logging_steps;"),
+        (
+            "--max_steps 3 --seed x --logging_steps=1",
+            "3 mistakes: .*--seed: .*--max_train_steps.*--logging_steps is not",
+        ),
         ("--merge_lora --train_file a --streaming", "2 mistakes: .*--max_train_steps.*--lora_rank"),
         ("--learning_rate nan", "--learning_rate: expected a number"),
         ("--max_train_steps -1", "whole number from 0"),
