@@ -1,6 +1,7 @@
 """Log-probabilities of the labels, from which weighted losses, DPO and policy gradients are a few lines."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,17 +14,17 @@ from accel_ext.check import sample
 
 from .attention import masks
 from .head import chunked
-from .head.chunked import Head
+from .head.chunked import Head, LogitRule
 from .model.calling import Model, all_targets, inspect_for_batch, targets_of
 from .unpadding.batches import for_the_model
 
 
 @torch.compiler.disable  # it compiles its own kernels when a step does
-def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
+def token_logprobs(model: nn.Module, batch: Mapping[str, Any], temperature: float = 1.0) -> Tensor:
     """The log-probability of each label given the tokens before it: fp32, in the shape of `batch["labels"]`.
 
     It is 0 where the label is -100, and in the first column. It is differentiable, never holds all the logits, and
-    reads nothing from the device. The batch is as for `causal_lm_loss`.
+    reads nothing from the device. The batch is as for `causal_lm_loss`. The logits are divided by `temperature`.
 
     ```python
     def weighted_loss(model, batch):
@@ -31,9 +32,18 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
         return WeightedLoss(-(token_logprobs(model, batch) * batch["token_weights"]).sum() / total, total)
     ```
     """
-    known = inspect_for_batch(model, batch, "token_logprobs")
+    known = at_temperature(inspect_for_batch(model, batch, "token_logprobs"), temperature)
     inner = for_the_model(known, batch)
     return _in_rows(_of_labels(known, inner), inner, batch)
+
+
+def at_temperature(model: Model, temperature: float) -> Model:
+    """The same model, with its logits divided by `temperature`."""
+    if temperature == 1:
+        return model
+    if rule := model.capabilities.rule:
+        rule = LogitRule(rule.multiplier / temperature, rule.softcap and rule.softcap / temperature)
+    return model._replace(capabilities=replace(model.capabilities, rule=rule), temperature=temperature)
 
 
 @torch.compiler.disable

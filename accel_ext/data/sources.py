@@ -20,6 +20,7 @@ from .records.documents import Document, Text
 from .records.layouts import to_document
 from .records.parts import unwrapped
 from .records.preferences import to_pair
+from .records.prompts import to_prompt
 from .tally import Tally
 
 _ROWS_TO_FIND_A_COLUMN = 100
@@ -92,7 +93,8 @@ class Files(Source):
     """Local files, named one by one, by glob or by folder. A text file is one document, and so is a table's row.
 
     `columns` maps the usual names of columns to the data's own, as in `{"prompt": "question"}`. With `pairs`,
-    each record is read as a preference pair, with both of its sides.
+    each record is read as a preference pair, with both of its sides. With `prompts`, each record is a prompt, and so is
+    each line of a text file.
     """
 
     def __init__(
@@ -104,11 +106,12 @@ class Files(Source):
         keep_linebreaks: bool = True,
         columns: Mapping[str, str] | None = None,
         pairs: bool = False,
+        prompts: bool = False,
     ) -> None:
         super().__init__(", ".join(names))
         self.paths, self._held_out, self.passed_over = find_files(names)
         self.encoding, self.keep_linebreaks = encoding, keep_linebreaks
-        self.columns = Columns(text_column, dict(columns or {}), pairs)
+        self.columns = Columns(text_column, dict(columns or {}), pairs, prompts=prompts)
 
     def _of(self, paths: list[Path], passed_over: Sequence[Path] = ()) -> Self:
         files = copy.copy(self)
@@ -143,6 +146,11 @@ class Files(Source):
         for path in self.paths:
             if format_of(path) == "text" and columns.pairs:
                 raise DataError(f"{path}: is plain text; pass JSON, CSV or Parquet with prompt, chosen and rejected")
+            if format_of(path) == "text" and columns.prompts:
+                lines = enumerate("".join(read_text(path, self.encoding)).split("\n"), start=1)
+                rows = ((f"{path}, line {number}", {"prompt": line}) for number, line in lines if line.strip())
+                yield from _documents_in(rows, str(path), columns, tally)
+                continue
             if format_of(path) == "text":
                 yield from self._text_file(path, tally)
                 continue
@@ -218,6 +226,7 @@ def open_dataset(
     streaming: bool = False,
     columns: Mapping[str, str] | None = None,
     pairs: bool = False,
+    prompts: bool = False,
     train_split: str | None = None,
     test_split: str | None = None,
 ) -> tuple[DatasetSplit, DatasetSplit | None]:
@@ -235,7 +244,7 @@ def open_dataset(
             f"{name}: cannot load this data set ({brief(error.__cause__ or error)}); "
             "check --dataset_name and --dataset_config_name, or pass files with --train_file"
         ) from error
-    reading = Columns(text_column, dict(columns or {}), pairs)
+    reading = Columns(text_column, dict(columns or {}), pairs, prompts=prompts)
     found = {
         split: DatasetSplit(f"{name} ({split})", rows, reading, None if files is None else files.get(split, ()))
         for split, rows in splits.items()
@@ -304,6 +313,10 @@ def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally:
         tally.note("empty_files", name)
     elif not any(columns.fit(row, place) for place, row in head):
         seen = list(dict.fromkeys(column for _, row in head for column in row))
+        if columns.prompts:
+            raise DataError(
+                f"{name}: needs the column prompt, but has {seen!r:.300}; name it with --columns prompt=NAME"
+            )
         if columns.pairs:
             raise DataError(
                 f"{name}: needs the columns chosen and rejected, but has {seen!r:.300}; name them with --columns "
@@ -318,6 +331,7 @@ def _documents_in(records: Iterator[Record], name: str, columns: Columns, tally:
             f"for plain text choose one of {seen!r:.300} with --text_column, "
             "and for questions and answers pass --columns prompt=NAME completion=NAME"
         )
+    convert = to_prompt if columns.prompts else to_pair if columns.pairs else to_document
     for place, row in itertools.chain(head, records):
-        if document := (to_pair if columns.pairs else to_document)(Cells(place, unwrapped(row, place), columns), tally):
+        if document := convert(Cells(place, unwrapped(row, place), columns), tally):
             yield document

@@ -111,6 +111,12 @@ _REMARKS = {
     ),
     "no_labels": ("dropped", "example", "of token ids with no label", "check its labels"),
     "long_prompt": ("dropped", "example", "whose reply starts beyond the block size", "raise --block_size"),
+    "no_room": (
+        "dropped",
+        "prompt",
+        "that would leave no room for a whole completion",
+        "raise --block_size, or lower --max_completion_length",
+    ),
     "whole_texts": (
         "read",
         "pair",

@@ -47,13 +47,19 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
         def write() -> Path:
             return stack.enter_context(job.exporter.staged(weights, folder, job.stops()))
 
-        if job.exporter.is_adapter:  # It is read back into the model, which has its base loaded.
+        measures = evaluator.can_measure_the_export
+        if job.exporter.is_adapter and measures:  # It is read back into the model, which has its base loaded.
             tensors = on_main(lambda: load_file(write() / ADAPTER_WEIGHTS), (Exception,), RecipeError)
             put_back(accelerator, model, job.exporter.model.as_trained(broadcast_object_list([tensors])[0]))
             scores = evaluator.scores()
         accelerator.state.destroy_process_group()
         if not accelerator.is_main_process:
             return []
+        if not measures:
+            staging = write()
+            if not job.exporter.is_adapter and job.exporter.saved_dtype != torch.float32:
+                job.exporter.write_again(staging, by_chance=True)
+            return [] if job.exporter.is_adapter else [f"that {state.score_name} is of the model in training"]
         if not job.exporter.is_adapter:
             exported = _exported_model(job, evaluator, staging := write())
             try:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from transformers.integrations.neftune import activate_neftune
 from accel_ext import Accelerator
 from accel_ext.causal_lm import enable_activation_checkpointing, save_memory
 from accel_ext.checkpoint import folders, preflight
+from accel_ext.data import Source
 from accel_ext.memory.savers import Savers
 
 from . import failures, in_files
@@ -53,14 +54,16 @@ class Job:
         refuse_the_demonstration(options)
         self.options, self.accelerator = options, accelerator
         self.output = choose_output(options, self.accelerator)
-        sources = inputs.open_sources(options, self.kind)
+        sources = self._sources()
         self.config = models.load_config(options)
         models.choose_block_size(options, self.config)
         self.tokenizer = models.load_tokenizer(options)
         self._untrained: list[int] = json.loads((saved_settings(options) or {}).get(UNTRAINED, "[]"))
         self.skeleton, self._base_checksum = self._skeleton(), ""
-        self.data = inputs.load_data(options, sources, self.config, self.tokenizer, started, self.kind)
-        self.loader, self.held_out = inputs.make_loaders(options, self.data, accelerator, self.kind)
+        self.data = inputs.load_data(
+            options, sources, self.config, self.tokenizer, started, self.kind, self._longest_example()
+        )
+        self._make_loaders()
         self.exporter = Exporter(options, self.config, self.tokenizer)
         self.exporter.follow(self.skeleton, self._untrained)
         self.exporter.rehearse(self.stops())
@@ -72,6 +75,19 @@ class Job:
         optimizing.try_the_schedule(options, self.updates)
         self.exporter.open_repository(self.output.folder)
 
+    def _sources(self) -> tuple[Sequence[Source], Sequence[Source]]:
+        return inputs.open_sources(self.options, self.kind)
+
+    def _longest_example(self) -> int:
+        return models.choose_block_size(self.options, self.config)
+
+    def _make_loaders(self) -> None:
+        self.loader, self.held_out = inputs.make_loaders(self.options, self.data, self.accelerator, self.kind)
+
+    def _beside_the_model(self) -> int:
+        """The bytes that the run keeps on each device, and that the memory plan knows nothing of."""
+        return 0
+
     def _fit(self) -> str:
         """Choose the savers with which the run fits, and say which. Refuse it if none will do."""
         options, accelerator = self.options, self.accelerator
@@ -79,7 +95,7 @@ class Job:
             return ""
         if options.gpu_memory:
             budget.hold_to(options.gpu_memory, accelerator.device)
-        fitting = Fitting(options, self.config, accelerator, together=True)
+        fitting = Fitting(options, self.config, accelerator, self._beside_the_model(), together=True)
         try:
             choice = fitting.choose()
         except RecipeError as error:  # The step still takes savers if memory runs out.
@@ -115,7 +131,7 @@ class Job:
     def settings(self) -> Settings:
         """What a resumed run must share with the run that saved its checkpoint."""
         options, checkpoint = self.options, self.output.resume_from
-        settings = Settings(options, self.data, (checkpoint and folders.process_count(checkpoint)) or 1)
+        settings = Settings(options, self.loader, (checkpoint and folders.process_count(checkpoint)) or 1)
         settings[UNTRAINED] = json.dumps(self._untrained)
         settings.update({BASE: json.dumps(self._base_checksum)} if self._base_checksum else {})
         if path := self.exporter.base.config_file:
@@ -147,7 +163,7 @@ class Job:
         for shortage in self._shortages():
             say(summary.labelled("note", shortage))
         say(self._example())
-        fitting = Fitting(self.options, self.config, accelerator)
+        fitting = Fitting(self.options, self.config, accelerator, self._beside_the_model())
         say(fitting.table(), flush=True)
         if not (self.options.num_gpus or accelerator.is_fsdp2):
             say(fitting.on_several_cards())

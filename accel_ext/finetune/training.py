@@ -63,6 +63,8 @@ class Training:
     metrics that are reported beside it.
     """
 
+    _evaluator_class = Evaluator
+
     def __init__(
         self,
         job: Job,
@@ -77,7 +79,7 @@ class Training:
         self._epochs_before: list[int] = []  # of the schedulers, while an update is under way
         self._chosen, self._unsaved = 0, ""
         self._random: dict[str, Any] = {}  # as it was before the work that is under way
-        self.evaluator = Evaluator(
+        self.evaluator = self._evaluator_class(
             job.accelerator, model, job.tokenizer, job.held_out, job.options, self.state, step, held_out_loss, metrics
         )
 
@@ -227,7 +229,7 @@ class Training:
             if job.accelerator.is_main_process:
                 check = self._step.last_check and dataclasses.asdict(self._step.last_check)
                 stats = dataclasses.asdict(self._step.stats)
-                own = {"trained_eval_loss": trained} if job.data.holds_out else {}
+                own = {"trained_eval_loss": trained} if job.data.holds_out and not state.has_rewards() else {}
                 write_results(state, chosen, job.output.folder, **own, step_stats=stats, check=check)
         except Exception as error:
             if job.accelerator.num_processes == 1 and not self._unsaved:

@@ -9,10 +9,11 @@ from .mixin import StepMixin
 
 if TYPE_CHECKING:
     from .dpo import DPOTrainer
+    from .grpo import GRPOTrainer
     from .sft import SFTTrainer
 
-__all__ = ["DPOTrainer", "SFTTrainer", "StepMixin", "Trainer"]
-_OF_TRL = {"DPOTrainer": ".dpo", "SFTTrainer": ".sft"}
+__all__ = ["DPOTrainer", "GRPOTrainer", "SFTTrainer", "StepMixin", "Trainer"]
+_OF_TRL = {"DPOTrainer": ".dpo", "GRPOTrainer": ".grpo", "SFTTrainer": ".sft"}
 
 
 class Trainer(StepMixin, transformers.Trainer):

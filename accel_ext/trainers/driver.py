@@ -30,7 +30,7 @@ class Driver:
         for name, value in (("compile", compile), ("capture", capture)):
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{name} must be True, False or None, not {value!r}.")
-        self._trainer, self._compile, self._capture = trainer, compile, capture
+        self._trainer, self._compile, self.capture = trainer, compile, capture
         self._check, self._loaded = check, loaded
         self._weights: list[Tensor] = []
         self._trainable: list[bool] = []
@@ -41,9 +41,12 @@ class Driver:
         trainer, self.step = self._trainer, None
         self._optimizer, self._weights = trainer.optimizer, list(trainer.model.parameters())
         self._trainable = list(map(_requires_grad, self._weights))
-        if reason := fallback_reasons.why_no_step(trainer):
+        own = getattr(trainer, "_accel_ext_loss", None)  # The class of a loss that is written for this trainer.
+        if reason := fallback_reasons.why_no_step(trainer) or (own and own.obstacle(trainer)):
             return self.fall_back(reason)
-        if reason := why_not_next_token(trainer):
+        if own:
+            self._use(own(trainer))
+        elif reason := why_not_next_token(trainer):
             self._use_compute_loss(reason)
         else:
             self._use(NextTokenLoss(trainer))
@@ -63,7 +66,7 @@ class Driver:
 
     def fall_back(self, reason: str) -> None:
         """Leave the rest of the run to the trainer's own loop."""
-        if asked := "compile" if self._compile else "capture" if self._capture else None:
+        if asked := "compile" if self._compile else "capture" if self.capture else None:
             raise CaptureError(f"{asked}=True needs a step, and there can be none, because {reason}. Leave it out.")
         if self.step is not None:
             self.step.let_go()
@@ -77,7 +80,7 @@ class Driver:
             self.tell(f"The step runs compute_loss as it is, and does not unpad the batches, because {reason}.")
 
     def _use(self, loss: NextTokenLoss | ComputeLoss) -> None:
-        trainer, capture = self._trainer, self._capture
+        trainer, capture = self._trainer, self.capture
         if capture is None and (overrides.wraps_training_step(trainer) or not loss.is_the_librarys):
             capture = False  # whatever the profile says: a replay would skip what that code logs and counts
         state = None if self.step is None else self.step.let_go()
@@ -121,10 +124,10 @@ class Driver:
         """Before each micro-batch: take another way if this batch, or something that a callback did, calls for it."""
         if reason := self._loss.why_not_for(inputs, count):
             self._loss.report()
-            if isinstance(self._loss, ComputeLoss):
-                self._use(ComputeLoss(self._trainer))
-            else:
+            if isinstance(self._loss, NextTokenLoss):
                 self._use_compute_loss(reason)
+            else:
+                self._use(type(self._loss)(self._trainer))
 
     def accumulate(self, inputs: Any, count: Count) -> Tensor:
         """Add a micro-batch's gradients, and return the loss as `Trainer.training_step` does."""

@@ -10,7 +10,7 @@ from transformers import Trainer
 from accel_ext._private import torch_nn
 from accel_ext.capture.watch.user_code import home_of as _home
 
-TRANSFORMERS, TRL_SFT = "transformers.trainer", "trl.trainer.sft_trainer"
+TRANSFORMERS, TRL_SFT, TRL_GRPO = "transformers.trainer", "trl.trainer.sft_trainer", "trl.trainer.grpo_trainer"
 _OURS = "accel_ext.trainers.mixin"
 # All that the `training_step` of most TRL trainers mentions.
 _PASSES_THROUGH = {"maybe_activation_offload_context", "super", "training_step"}
@@ -38,6 +38,8 @@ def wraps_training_step(trainer: Trainer) -> bool:
 def would_lose_training_step(trainer: Trainer) -> bool:
     """Whether a base class has a `training_step` that does more than transformers' own."""
     versions = _versions(trainer, "training_step")
+    if hasattr(trainer, "_accel_ext_loss"):  # Our GRPOTrainer does the same as TRL's.
+        versions = [version for version in versions if _home(inspect.unwrap(version)) != TRL_GRPO]
     below = versions[list(map(_home, versions)).index(_OURS) + 1 :]
     return not all(
         _home(version) == TRANSFORMERS

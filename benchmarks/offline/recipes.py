@@ -1,6 +1,5 @@
 """The recipes as contenders on a described GPU, each with its default precision, compilation and capture."""
 
-import contextlib
 import functools
 import importlib
 import tempfile
@@ -20,11 +19,9 @@ from ..workloads import Workload
 _results, _record = Evaluator._results, Training.record
 
 
-def _any_results(evaluator: Evaluator) -> list[float]:
+def _any_results(evaluator: Evaluator, part: int) -> list[list[float]]:
     """The evaluation runs, but its count of labels reads as zero."""
-    with contextlib.suppress(ZeroDivisionError):
-        _results(evaluator)
-    return [1.0] * (1 + len(evaluator.metrics))
+    return [[1.0] * len(row) for row in _results(evaluator, part)]
 
 
 def recipe(work: Workload, model: Any, tick: Tick, script: str, flags: tuple[str, ...] = ()) -> Any:

@@ -3,7 +3,9 @@ import pytest
 from accel_ext.compile import compiler
 from recipes import clm
 from recipes import dpo as dpo_script
+from recipes import grpo as grpo_script
 from tests.data.support import chats, write_jsonl
+from tests.finetune import rewards
 from tests.finetune.adapters import WORDS
 from tests.finetune.preferences import HELD_OUT, TRAIN
 from tests.finetune.support import TEXT, Run, as_flags, save_model
@@ -111,3 +113,31 @@ def dpo(flags, tmp_path, capsys, monkeypatch):
         return run
 
     return dpo
+
+
+@pytest.fixture
+def rewarded(tmp_path):
+    """Options that run the GRPO recipe."""
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", rewards.PROMPTS)
+    return {
+        "train_file": prompts,
+        "reward": f"{rewards.__file__}:low_tokens",
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "per_device_train_batch_size": 8,
+    }
+
+
+@pytest.fixture
+def grpo(flags, rewarded, tmp_path, capsys, monkeypatch):
+    """Run the GRPO recipe in this process, on the CPU."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+
+    def grpo(name="out", fails=False, **options):
+        reset_accelerate()
+        capsys.readouterr()
+        run = Run(tmp_path / name, grpo_script.main(flags(name, **rewarded | options)), *capsys.readouterr())
+        assert bool(run.status) == fails, run.out + run.err
+        return run
+
+    return grpo

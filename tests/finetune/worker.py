@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState
 
 from accel_ext import Step
-from recipes import clm, dpo
+from recipes import clm, dpo, grpo
 from tests.support import reset_accelerate
 
 SHARDING = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
@@ -40,6 +40,8 @@ if __name__ == "__main__":
             mock.patch.dict(os.environ, SHARDING if job["fsdp"] else {}),
             mock.patch.object(Step, "__call__", signalling() if job["signal"] else Step.__call__),
         ):
-            status = (dpo if "--beta" in job["flags"] else clm).main(job["flags"])
+            status = (grpo if "--reward" in job["flags"] else dpo if "--beta" in job["flags"] else clm).main(
+                job["flags"]
+            )
         assert status == (128 + signal.SIGTERM if job["signal"] else 0), job
         dist.barrier()

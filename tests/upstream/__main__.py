@@ -21,7 +21,7 @@ SUITES = {
         for names in (f"{ACCELERATE} memory_utils utils", "cpu grad_sync metrics")
     ],
     "transformers": [[f"tests/trainer/test_trainer{name}.py" for name in TRAINER]],
-    "trl": [["tests/test_sft_trainer.py"], ["tests/test_dpo_trainer.py"]],
+    "trl": [["tests/test_sft_trainer.py"], ["tests/test_dpo_trainer.py"], ["tests/test_grpo_trainer.py"]],
 }
 EXTRAS = "parameterized pytest-datadir sentencepiece galore-torch tensorly scipy apollo-torch schedulefree lomo-optim"
 EXTRAS += " grokadamw torch-optimi"
@@ -46,7 +46,9 @@ def swap_trainers(file):
     for node in ast.walk(ast.parse(b"".join(lines))):
         if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] in ("transformers", "trl"):
             for name in (
-                ast.unparse(alias) for alias in node.names if alias.name in ("Trainer", "SFTTrainer", "DPOTrainer")
+                ast.unparse(alias)
+                for alias in node.names
+                if alias.name in ("Trainer", "SFTTrainer", "DPOTrainer", "GRPOTrainer")
             ):
                 row, end, ours = node.end_lineno - 1, node.end_col_offset, f"; from accel_ext.trainers import {name}"
                 lines[row] = lines[row][:end] + ours.encode() + lines[row][end:]

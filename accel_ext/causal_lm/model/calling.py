@@ -53,6 +53,7 @@ class Model(NamedTuple):
     inner: Any  # the transformers model: `root` itself, or the one inside peft's wrapper. None if there is none.
     capabilities: Capabilities
     device: torch.device
+    temperature: float = 1.0  # of `whole_logits`. The head's rule has it already.
 
     @property
     def _config(self) -> Any:
@@ -287,6 +288,7 @@ class Model(NamedTuple):
                 output = self.given(inputs["input_ids"], **{k: v for k, v in inputs.items() if k != "input_ids"})
         fields = output if isinstance(output, Mapping) else vars(output) if hasattr(output, "logits") else {}
         logits = fields.get("logits", output[0] if isinstance(output, tuple) else output)
+        logits = logits if self.temperature == 1 else logits.float() / self.temperature
         return logits[:, -labels.shape[1] :].flatten(0, 1), fields.get(
             "loss"
         )  # prompt tuning puts its own tokens first

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -55,6 +55,7 @@ class Update:
     labels: list[int]  # In each of the batches.
     tokens: int  # Real tokens, on all processes.
     position: Position  # After this update.
+    values: dict[str, float] = field(default_factory=dict)  # Logged beside its loss.
 
     @property
     def ends_epoch(self) -> bool:

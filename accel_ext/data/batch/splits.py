@@ -131,7 +131,10 @@ class Splits:
     def label_shares(self) -> list[float]:
         """Each training source's share of an epoch's label tokens. For a long stream it is an estimate."""
         parts = zip(self._parts, self._shares(), self.read, strict=False)
-        labels = [read.tally.trained_tokens * share.weight * share.rows / len(rows) for rows, share, (_, read) in parts]
+        labels = [
+            (read.tally.trained_tokens or len(rows)) * share.weight * share.rows / len(rows)
+            for rows, share, (_, read) in parts
+        ]
         return [count / sum(labels) for count in labels]
 
     def lay_out(self, pack: bool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from accel_ext.data.records.documents import Conversation, Document, Preference, Text, Tokens
+from accel_ext.data.records.documents import Conversation, Document, Preference, Prompt, Text, Tokens
 from accel_ext.data.records.messages import function_of
 from accel_ext.data.tally import Tally
 
@@ -41,6 +41,9 @@ def _texts(document: Conversation | Preference) -> list[str]:
 
 def key_and_size(document: Document) -> tuple[int, int]:
     """A number that all copies of the document share, and about how many characters it has."""
+    if isinstance(document, Prompt):
+        said = [document.content] if isinstance(document.content, str) else [m.content for m in document.content]
+        return key_of_text(*said), sum(map(len, said))
     if isinstance(document, Tokens):
         return _key([document.ids.tobytes()]), 4 * len(document.ids)
     texts = ["".join(document.pieces)] if isinstance(document, Text) else _texts(document)

@@ -40,14 +40,15 @@ NAMES = tuple(dict.fromkeys([*(name for layout in LAYOUTS for name in layout), *
 class Columns:
     """The user's choice of columns. `names` maps a usual name to the data's own, or to "" to ignore that column.
 
-    With `pairs`, every record must be a preference pair. With `training`, rows whose `split` is a held-out one are
-    left out.
+    With `pairs`, every record must be a preference pair, and with `prompts` a prompt. With `training`, rows whose
+    `split` is a held-out one are left out.
     """
 
     text_column: str | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     pairs: bool = False
     training: bool = False
+    prompts: bool = False
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.names if name not in NAMES]:
@@ -74,6 +75,8 @@ class Cells:
 
     def layouts(self) -> list[Layout]:
         """The layouts whose columns the record has. Those that the user named come first."""
+        if self.columns.prompts:
+            return [("prompt",)] if self._wanted("prompt") else []
         if self.columns.pairs:
             return [PAIR] if all(map(self._wanted, PAIR)) else []
         if self.columns.text_column:

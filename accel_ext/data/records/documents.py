@@ -1,4 +1,4 @@
-"""What a record holds: plain text, a conversation, token ids, or a preference pair."""
+"""What a record holds: plain text, a conversation, token ids, a preference pair, or a prompt."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -75,4 +75,13 @@ class Preference:
         return is_asked and start < len(turns) and all(message.role == "assistant" for message in turns[start])
 
 
-Document = Text | Conversation | Tokens | Preference
+@dataclass
+class Prompt:
+    """Text to be continued or messages to be answered, and the whole `record` as JSON, for the reward functions."""
+
+    place: str
+    content: str | list[Message]
+    record: str
+
+
+Document = Text | Conversation | Tokens | Preference | Prompt

@@ -92,6 +92,7 @@ class Options:
     recipe: ClassVar[str] = "clm"
     purpose: ClassVar[str] = "Fine-tune a causal language model. With no data, it runs a short demonstration."
     refused: ClassVar[dict[str, str]] = REFUSED
+    demo: ClassVar[dict[str, Any]] = DEMO
     sequences_per_row: ClassVar[int] = 1
 
     # Model

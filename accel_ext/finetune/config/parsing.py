@@ -15,7 +15,7 @@ from accel_ext.errors import brief
 from accel_ext.finetune.errors import Mistakes, RecipeError
 
 from .adapter_files import with_adapter
-from .options import DEFAULT_MODEL, DEMO, Options
+from .options import DEFAULT_MODEL, Options
 from .values import column, truth
 
 T = TypeVar("T", bound=Options)
@@ -86,7 +86,7 @@ def parse_as(kind: type[T], argv: Sequence[str] | None, configs: Path | None = N
     if not given.keys() & {"train_file", "dataset_name"} and "adapter" in given:
         given = {"max_train_steps": 0 if given.get("merge_lora") and "num_train_epochs" not in given else None} | given
     elif not given.keys() & {"train_file", "dataset_name"}:
-        given = DEMO | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
+        given = kind.demo | ({"max_train_steps": None} if "num_train_epochs" in given else {}) | given
     options = kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()})  # type: ignore[arg-type]
     return _checked(_completed(with_adapter(options, set(given)) if options.adapter else options))
 

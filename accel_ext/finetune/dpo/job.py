@@ -3,20 +3,17 @@
 import hashlib
 import json
 import math
-import re
 
 import torch
 from accelerate.utils import broadcast_object_list
 from torch import nn
-from transformers import PreTrainedConfig
 
 from accel_ext.data.batch.pairs import Pair, PairEncoder, PairLoader, PairSplits
 from accel_ext.finetune.job import Job
+from accel_ext.finetune.model.models import turn_off_dropout
 from accel_ext.finetune.report import summary
 from accel_ext.finetune.run.inputs import DataKind
 from accel_ext.finetune.run.state import Settings
-
-_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter_noise|drop_path")
 
 
 class DPOJob(Job):
@@ -28,7 +25,7 @@ class DPOJob(Job):
     def load_model(self) -> nn.Module:
         """The model with its weights, which are also the reference. Its dropout is off."""
         model = super().load_model()
-        _turn_off_dropout(model)
+        turn_off_dropout(model)
         # Under FSDP2, only the main process may have loaded them.
         (self.starting_weights,) = broadcast_object_list([_digest(model) if self.accelerator.is_main_process else ""])
         return model
@@ -58,23 +55,6 @@ class DPOJob(Job):
         for name, side in (("chosen", pair.chosen), ("rejected", pair.rejected)):
             lines += [summary.labelled(name, summary.bracketed(example, self.tokenizer)) for example in side]
         return "\n".join(lines)
-
-
-def _turn_off_dropout(model: nn.Module) -> None:
-    """Set every rate of dropout to zero.
-
-    Noise in the model would count as a change from the reference. `eval()` would end activation checkpointing too.
-
-    Many layers keep their rate as a plain number, or read it from the config. The export has a config of its own.
-    """
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        config = vars(module).get("config")
-        for owner in (module, config) if isinstance(config, PreTrainedConfig) else (module,):
-            for name, value in list(vars(owner).items()):
-                if isinstance(value, float) and _RANDOM.search(name):
-                    setattr(owner, name, 0.0)
 
 
 def _digest(model: nn.Module) -> str:

@@ -16,7 +16,7 @@ from accel_ext.checkpoint.folders import checksum
 from accel_ext.finetune.config.adapter_files import revision_of
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
-from accel_ext.finetune.files.file_names import METRICS, OPTIONS, PLOT, RESULTS, TOKENIZER_FILES
+from accel_ext.finetune.files.file_names import COMPLETIONS, METRICS, OPTIONS, PLOT, RESULTS, TOKENIZER_FILES
 from accel_ext.finetune.files.tensor_files import Stored, spec_of, stored_in
 from accel_ext.finetune.files.weight_names import WeightNames
 from accel_ext.finetune.load_errors import loading
@@ -32,7 +32,18 @@ _WEIGHTS = (
     *("model*.safetensors", "adapter_*", "consolidated*", "*.index*.json", "*.bin", "*.pt", "*.pth", "*.ckpt*"),
     *("*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.npz", "*.nemo", "*.pkl"),
 )
-_ABOUT_THE_BASE = (".*", "*.pyc", "README.md", OPTIONS, METRICS, PLOT, RESULTS, "*_results.json", "trainer_state.json")
+_ABOUT_THE_BASE = (
+    ".*",
+    "*.pyc",
+    "README.md",
+    OPTIONS,
+    COMPLETIONS,
+    METRICS,
+    PLOT,
+    RESULTS,
+    "*_results.json",
+    "trainer_state.json",
+)
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

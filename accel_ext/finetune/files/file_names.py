@@ -4,6 +4,7 @@ RESULTS = "all_results.json"  # Written last: it marks a finished run.
 METRICS = "metrics.jsonl"
 OPTIONS = "options.yaml"
 MARK = "Written by accel_ext. A later export to this folder replaces this file, unless you remove this line."
+COMPLETIONS = "completions.jsonl"
 PLOT = "loss.png"
 MODEL_FILES = (
     "config.json",

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import difflib
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from accel_ext.data.chat.tokenizer import read_pretrained
@@ -22,6 +24,7 @@ from . import quantised
 from .vocabulary import Vocabulary, grow, token_layers, with_tokens
 
 _USUAL_BLOCK_SIZE = 1024
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter_noise|drop_path")
 
 
 def _source(options: Options, name: str | None) -> dict[str, Any]:
@@ -202,3 +205,20 @@ def detach_from_files(model: PreTrainedModel) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (torch.nn.Parameter, torch.Tensor):
             tensor.data = tensor.data.clone()
+
+
+def turn_off_dropout(model: nn.Module) -> None:
+    """Set every rate of dropout to zero.
+
+    Noise in the model would count as a change from the reference. `eval()` would end activation checkpointing too.
+
+    Many layers keep their rate as a plain number, or read it from the config. The export has a config of its own.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        config = vars(module).get("config")
+        for owner in (module, config) if isinstance(config, PreTrainedConfig) else (module,):
+            for name, value in list(vars(owner).items()):
+                if isinstance(value, float) and _RANDOM.search(name):
+                    setattr(owner, name, 0.0)

@@ -39,11 +39,17 @@ class Choice(NamedTuple):
 class Fitting:
     """Plans the run, and runs like it. A plan of a large model takes seconds, so none is made twice.
 
-    With `together`, every process makes one, and all plan for the least memory that any of them has.
+    `beside` bytes are taken by something else. With `together`, every process makes one, and all plan for the least
+    memory that any of them has.
     """
 
     def __init__(
-        self, options: Options, config: PreTrainedConfig, accelerator: Accelerator, together: bool = False
+        self,
+        options: Options,
+        config: PreTrainedConfig,
+        accelerator: Accelerator,
+        beside: int = 0,
+        together: bool = False,
     ) -> None:
         self._given, self._config = replace(options, mixed_precision=accelerator.mixed_precision), config
         self._shards = options.num_gpus or distributed.shard_count(accelerator) or 1
@@ -51,6 +57,7 @@ class Fitting:
         host = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         sizes = [(options.gpu_memory or self._card or host, host)]
         self.capacity, self._host = map(min, zip(*(gather_object(sizes) if together else sizes), strict=True))
+        self._beside = beside
         self._rows: dict[tuple[Options, int, Savers], PlanRow] = {}
 
     def _plan(self, run: Options, **which: object) -> MemoryPlan:
@@ -83,7 +90,8 @@ class Fitting:
             layout, _ = choose_layout(*sizes, self._card, obstacle, run.moments)
         share = state_bytes(layout, run.moments).moments / state_bytes(layout, self._given.moments).moments
         row = self._planned(run, layout, rows, savers)
-        return replace(row, moments=round(row.moments * share)).sharded(shards, self.capacity)
+        row = replace(row, moments=round(row.moments * share)).sharded(shards, self.capacity)
+        return replace(row, weights=row.weights + self._beside)
 
     @property
     def _room(self) -> float:

@@ -44,6 +44,7 @@ class _Pending(NamedTuple):
     tokens_per_second: float
     # The summed loss and metrics, their weight, the gradient norm and whether it was skipped.
     numbers: Callable[[], list[float]]
+    values: dict[str, float]
 
 
 class Progress:
@@ -92,7 +93,9 @@ class Progress:
 
         now, earlier = time.perf_counter(), self._pending
         read = _sent_to_the_host(self._sums(update, outputs)) if self._sums_at_once else numbers
-        self._pending = _Pending(self._state.step, learning_rate, update.tokens / (now - self._clock), read)
+        self._pending = _Pending(
+            self._state.step, learning_rate, update.tokens / (now - self._clock), read, update.values
+        )
         self._clock = now
         self._hand_over(earlier)
 
@@ -124,6 +127,7 @@ class Progress:
     def _write(self, pending: _Pending) -> tuple[int, dict[str, Any]]:
         loss, *metrics, labels, grad_norm, skipped = pending.numbers()
         values = {
+            **pending.values,
             "loss": loss / labels,
             **{name: total / labels for name, total in zip(self._metrics, metrics, strict=True)},
             "learning_rate": pending.learning_rate,
@@ -141,6 +145,7 @@ class Progress:
         status = (
             f"loss {values['loss']:.4f}, {speed:,.0f} tokens/s, {memory_used(self._accelerator.device) / 2**30:.1f} GiB"
         )
+        status = f"reward {values['reward']:.3f}, {status}" if "reward" in values else status
         if "accuracy" in values:
             status = f"accuracy {values['accuracy']:.0%}, {status}"
         if self._peak_tokens_per_second:

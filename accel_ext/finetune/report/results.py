@@ -26,7 +26,7 @@ def check_converged(state: RunState, step: int, vocabulary: int) -> None:
             "use --mixed_precision bf16, or train longer so that the fp16 loss scale can settle"
         )
     # Twice the starting loss can be mere overfitting, but not if a uniform guess does better.
-    if not loss <= max(2 * before, math.log(vocabulary)):
+    if not state.has_rewards() and not loss <= max(2 * before, math.log(vocabulary)):
         raise DivergenceError(
             f"the run diverged: held-out loss went from {before:.4g} to {loss:.4g}; lower --learning_rate"
         )
@@ -68,9 +68,10 @@ def _plot(lines: list[dict[str, Any]], evaluations: dict[int, float], path: Path
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot([line["step"] for line in lines], [line["loss"] for line in lines], linewidth=1, label="training")
-    axes.plot(list(evaluations), list(evaluations.values()), "o-", label="held-out")
-    axes.set(xlabel="update", ylabel="loss")
+    name, sign = ("reward", -1) if any("reward" in line for line in lines) else ("loss", 1)
+    axes.plot([line["step"] for line in lines], [line[name] for line in lines], linewidth=1, label="training")
+    axes.plot(list(evaluations), [sign * value for value in evaluations.values()], "o-", label="held-out")
+    axes.set(xlabel="update", ylabel=name)
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     axes.legend()

@@ -43,7 +43,9 @@ def describe_data(data: Splits, loader: Loader, updates: int) -> str:
     for name, read in data.read:
         tally = read.tally
         origin = " read so far (streaming)" if data.streaming else " (cached)" if read.from_cache else ""
-        trained = f", {tally.trained_tokens:,} of them the assistant's" if read.corpus.chat else ""
+        trained = (
+            f", {tally.trained_tokens:,} of them the assistant's" if read.corpus.chat and tally.trained_tokens else ""
+        )
         noun = data.noun if read.corpus.chat else "document"
         count = f"{tally.documents:,} {noun}{'s' * (tally.documents != 1)}" if tally.documents else "passages"
         counts = f"{name}: {count}, {tally.tokens:,} tokens{trained}{origin}"
@@ -98,9 +100,8 @@ def describe_model(accelerator: Accelerator, model: PreTrainedModel, step: Any, 
 def describe_evaluation(label: str, state: RunState, step: int) -> str:
     loss, metrics = state.evaluations[step], state.held_out_metrics.get(step, {})
     others = [f"perplexity {perplexity(loss):.2f}"] * state.has_perplexity()
-    others += [f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items()]
-    what = "held-out loss" if state.settings.holds_out else "loss on a few training rows"
-    return labelled(label, ", ".join([f"{what} {loss:.4f}", *others]))
+    others += [f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items() if name != "reward"]
+    return labelled(label, ", ".join([f"{state.score_name} {metrics.get('reward', loss):.4f}", *others]))
 
 
 def describe_start(state: RunState, prompt: str) -> str:
@@ -117,9 +118,10 @@ def describe_end(state: RunState, chosen: int, updates: int, data: Splits, step:
     if chosen != state.step:
         notes.append(f"the best model is that of update {chosen}")
     elif chosen and data.holds_out and (best := state.best_step) not in (0, chosen):
-        notes.append(f"the held-out loss was lowest after update {best}; --keep_best would export that model")
+        end = "highest" if state.has_rewards() else "lowest"
+        notes.append(f"the {state.score_name} was {end} after update {best}; --keep_best would export that model")
     if state.evaluations[chosen] > state.evaluations[0]:
-        notes.append("training made the held-out loss worse; try a lower --learning_rate, or fewer updates")
+        notes.append(f"training made the {state.score_name} worse; try a lower --learning_rate, or fewer updates")
     lines = [labelled("step", step.explain()), *(labelled("note", note) for note in notes)]
     lines += [describe_evaluation("before", state, 0), describe_evaluation("after", state, chosen)]
     if chosen in state.samples:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ def _means(rows: list[list[float]]) -> list[float]:
     return [sum(map(operator.mul, column, weights)) / sum(weights) for column in columns]
 
 
-def _keys_of(names: list[str]) -> list[str]:
+def keys_of(names: list[str]) -> list[str]:
     """A word for each file, by which its loss is logged."""
     stems = [re.sub(r"\W+", "_", Path(name.removeprefix("held out of ")).name.partition(".")[0]) for name in names]
     return [stem if stem and stems.count(stem) == 1 else f"{stem}_{at}" for at, stem in enumerate(stems, 1)]
@@ -54,6 +54,7 @@ class Evaluator:
     step: Any  # a `Step`, or an `ExportedModel`, which evaluates as one does
     loss_fn: LossFunction | None  # for `step.evaluate`
     metrics: tuple[str, ...] = ()  # those of the loss's metrics to report, each a mean over its weight
+    can_measure_the_export: ClassVar[bool] = True
 
     def evaluate(self) -> None:
         """Note the held-out loss at this step, and keep the weights if they are the best and the best is wanted."""
@@ -83,7 +84,7 @@ class Evaluator:
         names = self.loader.data.held_out_names
         parts = [self._results(part) for part in range(len(names))]
         scores = dict(zip(("loss", *self.metrics), _means([row for part in parts for row in part]), strict=True))
-        for key, rows in zip(_keys_of(names), parts, strict=True) if len(parts) > 1 else ():
+        for key, rows in zip(keys_of(names), parts, strict=True) if len(parts) > 1 else ():
             scores[f"{key}_loss"] = _means(rows)[0]
         return scores
 

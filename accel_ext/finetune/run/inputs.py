@@ -15,16 +15,17 @@ from accel_ext.data.tally import Tally
 from accel_ext.finetune.config.migrations import has_split_of_0_2, rules_of, was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
-from accel_ext.finetune.model.models import choose_block_size, vocabulary_size
+from accel_ext.finetune.model.models import vocabulary_size
 
 
 class DataKind(NamedTuple):
-    """The classes that take a recipe's records to batches, and whether each record is a preference pair."""
+    """The classes that take a recipe's records to batches, and whether those are preference pairs or prompts."""
 
     encoder: type[Encoder]
     splits: type[Splits]
     loader: type[Loader]
     pairs: bool = False
+    prompts: bool = False
 
 
 EXAMPLES = DataKind(Encoder, Splits, Loader)
@@ -43,6 +44,7 @@ def open_sources(options: Options, kind: DataKind) -> tuple[Sequence[Source], Se
             keep_linebreaks=keep,
             columns=columns,
             pairs=kind.pairs,
+            prompts=kind.prompts,
         )
 
     validation: list[Source] = [files(options.validation_file)] if options.validation_file else []
@@ -56,6 +58,7 @@ def open_sources(options: Options, kind: DataKind) -> tuple[Sequence[Source], Se
             streaming=options.streaming,
             columns=columns,
             pairs=kind.pairs,
+            prompts=kind.prompts,
             train_split=options.dataset_train_split,
             test_split=options.dataset_test_split,
         )
@@ -75,11 +78,12 @@ def load_data(
     tokenizer: PreTrainedTokenizerBase,
     started: float,
     kind: DataKind,
+    longest: int,
 ) -> Splits:
-    """Tokenise the sources. `started` is a time before any process began on this."""
+    """Tokenise the sources. `started` is a time before any process began on this, and `longest` is in tokens."""
     encoder = kind.encoder(
         tokenizer,
-        choose_block_size(options, config),
+        longest,
         vocab_size=vocabulary_size(options, config, tokenizer),
         parse_special_tokens=options.parse_special_tokens,
         eos_token=options.eos_token,

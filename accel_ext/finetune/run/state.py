@@ -11,7 +11,7 @@ import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, is_initialized
 
-from accel_ext.data import Loader, Position, Splits
+from accel_ext.data import Loader, Position
 from accel_ext.finetune.config.migrations import DATA, RULES, rules_of, was_begun_by_0_1
 from accel_ext.finetune.config.options import Options
 from accel_ext.finetune.errors import RecipeError
@@ -32,19 +32,14 @@ _OF_A_FILE = re.compile(r".* in \w+\.json")
 class Settings(dict[str, str]):
     """What a resumed run must share with the run that saved the checkpoint: JSON values, by the name users know."""
 
-    def __init__(self, options: Options, data: Splits, saved_by: int = 1) -> None:
+    def __init__(self, options: Options, loader: Loader, saved_by: int = 1) -> None:
         """`saved_by` is the number of processes that wrote the checkpoint."""
+        self._loader, data = loader, loader.data
         fixed = [item for item in fields(options) if item.metadata["fixed"] or f"--{item.name}" == _MOMENTS]
         values = {f"--{item.name}": getattr(options, item.name) for item in fixed}
         values |= {"--block_size": data.block_size, "--packing": data.packed, DATA: data.digest, _LABELS: 3}
         # An adapter's own file has these, and is compared key by key.
         values |= {"--use_dora": False, "--use_rslora": False} if options.adapter else {}
-        self._loader = Loader(
-            data,
-            options.per_device_train_batch_size,
-            options.gradient_accumulation_steps,
-            processes=PartialState().num_processes,
-        )
         values[_ROWS] = self._loader.rows_per_update
         # The launch profile and the device can choose it too, so the flag alone does not say.
         values[_PRECISION] = AcceleratorState().mixed_precision if is_initialized() else options.mixed_precision
@@ -107,8 +102,18 @@ class RunState:
     def evaluation(self, step: int) -> dict[str, float]:
         """The held-out loss and metrics at this step, by the names under which they are logged."""
         values = {"loss": self.evaluations[step], **self.held_out_metrics.get(step, {})}
+        values = self.held_out_metrics[step] if self.has_rewards() else values
         prefix = "eval" if self.settings.holds_out else "train_sample"
         return {f"{prefix}_{name}": value for name, value in values.items()}
+
+    def has_rewards(self) -> bool:
+        """Whether the evaluations are minus a mean reward, and no loss."""
+        return any("reward" in metrics for metrics in self.held_out_metrics.values())
+
+    @property
+    def score_name(self) -> str:
+        what = "reward" if self.has_rewards() else "loss"
+        return f"held-out {what}" if self.settings.holds_out else f"{what} on a few training rows"
 
     def has_perplexity(self) -> bool:
         """A loss with metrics of its own, such as DPO's, is no cross-entropy."""

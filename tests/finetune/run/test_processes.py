@@ -1,3 +1,4 @@
+import itertools
 import json
 import runpy
 import subprocess
@@ -81,7 +82,7 @@ def assert_dpo_equals_one_process(runs, dpo, preferences):
 
 
 def test_two_ranks_equal_one_process_and_stop_and_resume_together(
-    on_two_ranks, recipe, llama, gpt2, dpo, preferences, flags, tmp_path
+    on_two_ranks, recipe, llama, gpt2, dpo, preferences, grpo, rewarded, flags, tmp_path
 ):
     """DDP and FSDP2 share one launch, since starting the processes is the slow part."""
     dropout = {"model_name_or_path": gpt2, "capture": "on", "keep_best": True, "resume_from_checkpoint": "latest"}
@@ -93,6 +94,8 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
     experts = save_model(tmp_path / "moe", "mixtral", num_local_experts=3, intermediate_size=16)
     moe = {"model_name_or_path": experts, "lora_rank": 2, "load_in_4bit": True, "max_train_steps": 2}
     small = {"mixed_precision": "bf16", "master_weights": "compact", "moments": "int8", "checkpointing_steps": 4}
+    # Three groups over two processes, so that one group is on both.
+    rewarded |= {"per_device_train_batch_size": 3, "validation_file": None, "sample_tokens": 0, "max_train_steps": 3}
     runs = on_two_ranks(
         ("two", {"checkpointing_steps": 4}),
         ("unbroken", dropout),
@@ -100,6 +103,7 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
         ("broken", dropout),
         ("qlora", qlora),
         ("dpo", preferences),
+        ("grpo", rewarded),
         ("dpo_half", half),
         ("dpo_resumed", half | {"resume_from_checkpoint": tmp_path / "dpo_half" / "step_2"}),
         sharded=[
@@ -113,10 +117,14 @@ def test_two_ranks_equal_one_process_and_stop_and_resume_together(
             ("dpo_sharded", preferences),
             ("qlora_sharded", qlora | {"checkpointing_steps": 1}),
             ("moe_sharded", moe),
+            ("grpo_sharded", rewarded),
             ("small", small),
             ("small_resumed", small | {"resume_from_checkpoint": tmp_path / "small" / "step_4"}),
         ],
     )
+    one = grpo("grpo_one", **UNEVEN | rewarded | {"per_device_train_batch_size": 6})
+    for run, name in itertools.product((runs["grpo"], runs["grpo_sharded"]), ("reward", "grad_norm", "eval_reward")):
+        assert run.column(name) == pytest.approx(one.column(name), rel=1e-5), name
     assert_dpo_equals_one_process([runs["dpo"], runs["dpo_sharded"]], dpo, preferences)
     assert_equals_one_process([runs["two"], runs["sharded"]], recipe)
     assert_equals_one_process([runs["qlora"], runs["qlora_sharded"]], recipe, **qlora)
