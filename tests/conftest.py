@@ -35,6 +35,12 @@ def quick_compiles(request, monkeypatch):
         compiling.run_updates_as_dynamo_graphs(monkeypatch)
 
 
+@pytest.fixture
+def sizes_of_graphs(monkeypatch):
+    """An uncaptured step gets a captured one's filler, so that the two can be compared bit for bit."""
+    monkeypatch.setattr("accel_ext.step.step.Step._has_few_sizes", True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """Tests that take this run on CUDA too, when there is one."""

@@ -39,6 +39,10 @@ def _module_swaps(modules: Sequence[nn.Module]) -> list[Swap]:
     return swaps + [(control, "uncached", True) for control in bridges.autocast_controls(modules)]
 
 
+def _fused(lora_swaps: list[Swap]) -> list[Swap]:
+    return lora_swaps if lora_swaps and use(FastPath.FUSED_LORA) else []
+
+
 def _as_weighted(result: object) -> WeightedLoss:
     weighted = result if isinstance(result, WeightedLoss) else WeightedLoss(result)  # type: ignore[arg-type]
     if not isinstance(weighted.loss, Tensor):
@@ -185,8 +189,7 @@ class MicroBatch:
     def _surroundings(self, real: bool) -> Iterator[None]:
         compiler = self._compiler if real else None
         swaps = self._swaps + (self._for_capture if self._for_capture and use(FastPath.CAPTURE) else [])
-        swaps += self._for_lora if self._for_lora and use(FastPath.FUSED_LORA) else []
-        swaps += self.memory.swaps()
+        swaps += _fused(self._for_lora) + self.memory.swaps()
         swaps += self._compiled_forwards(compiler) if compiler else []
         stack = contextlib.ExitStack()
         context = StepContext(compiler, self._expected_gradient, self._product_adder, stack, self._note_length)
@@ -241,7 +244,7 @@ class MicroBatch:
         handle_of = self.direct.handle_of if self.is_direct and never_differentiates else None
         with (
             running(StepContext(compiler, note_length=self._note_length)),
-            swapped(_module_swaps(state.modules) + self.memory.swaps()),
+            swapped(_module_swaps(state.modules) + _fused(with_fused_lora(state.modules)) + self.memory.swaps()),
             swapped([(compiler, "is_evaluating", True)] if compiler else []),
             swapped(compiler.forward_swaps(state.roots, self._captured, handle_of) if compiler else []),
             compiler.active() if compiler else contextlib.nullcontext(),

@@ -161,7 +161,7 @@ class Step:
         used: set[FastPath] = set()
 
         def run(dropped: frozenset[FastPath]) -> WeightedLoss:
-            with sized_for(graphs=False), selected(selection := Selection(dropped, used)):
+            with sized_for(self._has_few_sizes), selected(selection := Selection(dropped, used)):
                 prepared = self._prepared(shallow_copy(batch), selection, loss_fn)
                 return self._micro_batch.evaluate(prepared, loss_fn, self._watcher.python_state)
 
@@ -179,7 +179,7 @@ class Step:
 
         It trains nothing. The step does this by itself, so call it only to know sooner, as before a first evaluation.
         """
-        with sized_for(self._graphs.records):
+        with sized_for(self._has_few_sizes):
             self._guard.note_kind(self._prepared(batch, self._guard.selection))
             self._open()
             self._guard.check(self._source)
@@ -189,6 +189,11 @@ class Step:
     def last_check(self) -> CheckResult | None:
         """The result of the last comparison with the plain model, or `None` if there has been none."""
         return self._guard.last
+
+    @property
+    def _has_few_sizes(self) -> bool:
+        """Whether rows get filler for graphs. Giving capture up does not change it, so that the run stays the same."""
+        return self._window.is_captured and not self._micro_batch.runs_long_sequences
 
     def _on_device(self, batch: Batch) -> Batch:
         batch = with_its_layout(batch)
@@ -219,7 +224,7 @@ class Step:
             raise RuntimeError("The window is full. Call update(), or raise gradient_accumulation_steps.")
         earlier = window.calls
         try:
-            with sized_for(self._graphs.records):
+            with sized_for(self._has_few_sizes):
                 loss, metrics = self._fallback.run(batch, last, closes)
         except BaseException as error:
             self._after_error(error, discard=self._fallback.window_is_spoilt or window.calls != earlier)

@@ -54,7 +54,7 @@ def assert_captures(make, loss_fn, device, modes=("eager", "capture")):
 
 
 @pytest.mark.parametrize("family", [*CAUSAL, *OTHERS])
-def test_with_the_built_in_loss(family):
+def test_with_the_built_in_loss(family, sizes_of_graphs):
     assert_captures(OTHERS.get(family, lambda: tiny_lm(family, **CAUSAL[family])), causal_lm_loss, "cpu")
 
 

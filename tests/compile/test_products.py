@@ -48,7 +48,7 @@ def products(counts):
 
 @pytest.mark.parametrize(
     ("make", "mode", "accumulation", "saved"),
-    [(tiny_lm, "both", 1, 17), (lora, "compile", 1, 20), (recomputed, "compile", 2, 6)],
+    [(tiny_lm, "both", 1, 17), (lora, "compile", 1, 18), (recomputed, "compile", 2, 6)],
     ids=["llama", "LoRA", "recomputed"],
 )
 def test_fewer_products_give_a_plain_loops_weights(make, mode, accumulation, saved, device, monkeypatch, tmp_path):

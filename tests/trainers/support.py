@@ -84,7 +84,7 @@ def logs(trainer):
 def assert_same_run(ours, stock):
     assert len(logs(ours)) == len(logs(stock)) > 1
     for found, expected in zip(logs(ours), logs(stock), strict=True):
-        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5, nan_ok=True)
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-5, nan_ok=True), (found, expected)
     assert_same(ours.model, stock.model, 1e-5)
 
 

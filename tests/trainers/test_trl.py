@@ -115,6 +115,17 @@ def reference():
     return {"ref_model": model()}
 
 
+def moved():
+    """While the policy is the reference, every margin is a tie, and a last bit decides the logged accuracy."""
+
+    class Move(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            with torch.no_grad():
+                model.lm_head.weight.mul_(1.1)
+
+    return {"callbacks": [Move()]}
+
+
 def dpo(args=(), **keywords):
     args = {"bf16": False, "per_device_train_batch_size": 2, "num_train_epochs": 1} | dict(args)
     keywords = {"model": model, "processing_class": make_tokenizer(), "train_dataset": PAIRS} | keywords
@@ -131,7 +142,7 @@ def test_the_mixin_on_dpo(tmp_path):
     [
         (reference, None, {"eval_strategy": "epoch", "loss_type": "robust", "label_smoothing": 0.1}),
         (adapter, None, {"loss_type": ["ipo", "sft"], "use_weighting": True, "learning_rate": 0.01}),
-        (dict, "compile", {"precompute_ref_log_probs": True, "torch_compile_backend": "inductor"}),
+        (moved, "compile", {"precompute_ref_log_probs": True, "torch_compile_backend": "inductor"}),
     ],
     ids=["a reference", "LoRA", "precomputed"],
 )

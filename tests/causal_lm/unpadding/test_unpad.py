@@ -268,7 +268,7 @@ def test_a_loss_that_calls_the_model_itself_gets_the_padded_batch():
     assert_same(model, reference, 1e-5)
 
 
-def test_captured_equals_uncaptured_with_dropout():
+def test_captured_equals_uncaptured_with_dropout(sizes_of_graphs):
     results = []
     for mode in ("eager", "capture"):
         step = make_step(model := tiny_lm("gpt2", attn_pdrop=0.2, resid_pdrop=0.1), mode, gradient_accumulation_steps=3)

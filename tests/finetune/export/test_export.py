@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from accel_ext.finetune import Options, job
 from accel_ext.finetune.model import adapting
+from accel_ext.finetune.model.experts import frozen_experts
 from accel_ext.finetune.run import optimizing, output, state
 from tests.data.support import CHATML, exchange, make_tokenizer, write_jsonl
 from tests.finetune.support import TEXT, blocks_of, mean_loss, save_model
@@ -136,7 +137,7 @@ def gpt_oss(tmp_path):
 @pytest.mark.parametrize(("names", "count"), [((), 0), (("all-linear",), 4), (("q_proj", "down_proj"), 2)])
 def test_fused_experts_get_no_adapter_only_if_other_layers_are_named(names, count, gpt_oss):
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt_oss)
-    assert len(adapting.frozen_experts(adapting.adapt(model, Options(lora_rank=2, lora_target_modules=names)))) == count
+    assert len(frozen_experts(adapting.adapt(model, Options(lora_rank=2, lora_target_modules=names)))) == count
 
 
 def test_fused_experts_that_get_no_adapter_are_told(gpt_oss, recipe):

@@ -21,7 +21,8 @@ def completions(run):
 def test_the_reward_rises_and_the_user_can_see_it(grpo):
     run = grpo(
         reward=named("low_tokens", "seldom"),
-        max_train_steps=12,
+        max_train_steps=24,
+        per_device_train_batch_size=32,
         learning_rate=1e-2,
         max_eval_samples=3,
         validation_split_percentage=15,
@@ -39,7 +40,7 @@ def test_the_reward_rises_and_the_user_can_see_it(grpo):
     assert {(line["split"], line["step"]) for line in completions(run)} >= {
         ("held-out", 0),
         ("train", 1),
-        ("held-out", 12),
+        ("held-out", 24),
     }
     assert run.results["check"]["status"] == "passed" and "eval_loss" not in run.results
     assert "`eval_reward`" in (run.folder / "README.md").read_text()

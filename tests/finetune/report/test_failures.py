@@ -76,15 +76,14 @@ def test_a_run_of_skipped_updates_has_diverged(recipe, monkeypatch):
     assert "all 4 updates were skipped" in run.error and run.column("loss") == [None] * 4
 
 
-def test_out_of_memory_is_followed_by_the_flags_that_fit(recipe, monkeypatch):
+def test_out_of_memory_is_followed_by_advice(recipe, monkeypatch):
     def exhausted(model, batch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(clm, "causal_lm_loss", exhausted)
-    error = recipe(fails=True, per_device_train_batch_size=2048, gpu_memory="1GiB").error
-    assert "out of memory" in error and (
-        "--gradient_checkpointing" in error or "--per_device_train_batch_size" in error
-    )
+    with pytest.warns(UserWarning, match="memory ran out, so the step goes on"):
+        error = recipe(fails=True, per_device_train_batch_size=2048, gpu_memory="1GiB").error
+    assert "out of memory" in error and "pass a lower --gpu_memory" in error
 
 
 def test_a_gated_model_says_to_log_in(recipe, monkeypatch):

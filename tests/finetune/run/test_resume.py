@@ -53,7 +53,7 @@ def test_latest_passes_over_a_damaged_checkpoint(recipe):
 def test_a_resume_with_other_data_or_batches_is_refused(recipe):
     run = recipe(checkpointing_steps=2)
     for change, words in (
-        ({"per_device_train_batch_size": 2}, "--per_device_train_batch_size was 4, is 2"),
+        ({"per_device_train_batch_size": 2}, "x processes) was 4, is 2"),
         ({"block_size": 32}, "--block_size was 64, is 32"),
         ({"train_file": ODD_FILES / "clean.jsonl"}, "the tokenised data"),
     ):

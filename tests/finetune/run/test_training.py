@@ -154,7 +154,9 @@ def test_an_adapter_and_a_merged_model_both_hold_what_was_trained(family, recipe
 
 
 @pytest.mark.parametrize(("precision", "half"), [("bf16", "bfloat16"), ("fp16", "float16")])
-def test_lora_has_a_half_base_fp32_adapters_and_is_replayed(precision, half, recipe, chat_file, tmp_path):
+def test_lora_has_a_half_base_fp32_adapters_and_is_replayed(
+    precision, half, recipe, chat_file, tmp_path, sizes_of_graphs
+):
     start = save_model(tmp_path / "start", dtype=torch.bfloat16)
     options = {"lora_rank": 4, "lora_modules_to_save": "lm_head", "mixed_precision": precision, "max_train_steps": 8}
     options |= {"model_name_or_path": start, "train_file": chat_file, "block_size": 128}
