@@ -5,6 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+import transformers
 
 from accel_ext import Accelerator, trainers
 from accel_ext.fast_paths import FastPath
