@@ -33,7 +33,9 @@ class ExportedModel:
     def __init__(
         self, options: Options, folder: Path, device: torch.device, dtype: torch.dtype | None, dropped: Iterable[str]
     ) -> None:
-        self._device, self._dtype, self._dropped = device, dtype, frozenset(map(FastPath, dropped))
+        # Among several CPU processes it is `cpu:0`, which no tensor has. Moving there would fill in the absent weights.
+        self._device = torch.empty(0, device=device).device
+        self._dtype, self._dropped = dtype, frozenset(map(FastPath, dropped))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
         with init_empty_weights(include_buffers=False):
             self.model = build_model(options, config).eval().requires_grad_(False)
