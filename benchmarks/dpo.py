@@ -12,33 +12,25 @@ import dataclasses
 import functools
 import importlib
 import json
-import os
-import resource
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import tokenizers
-import torch
 import transformers
 
 from accel_ext import Step, trainers
 from recipes import dpo
 
-from . import results
+from . import report, results, whole_runs
+from .whole_runs import DEVICE, PRECISION, Tick
 from .workloads import _CHAT_LENGTHS, SHAPES, WORKLOADS
 
 BATCH, TOKENS, RATE, SEED, WORDS = 8, 512, 1e-5, 42, 256
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-PRECISION = "bf16" if DEVICE == "cuda" else "no"
-Tick = Callable[[], None]  # called after each update
 
 
 def write_inputs(folder: Path, shape: str, layers: int | None, count: int) -> None:
@@ -88,10 +80,6 @@ def trainer(inputs: Path, output: Path, tick: Tick, ours: bool = False, **settin
     import datasets
     import trl
 
-    class Ticks(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            tick()
-
     rows = [json.loads(line) for line in (inputs / "train.jsonl").read_text().splitlines()]
     rows = [rows[index] for index in np.random.default_rng([SEED, 0]).permutation(len(rows))]
     common: dict[str, Any] = {"num_train_epochs": 1}
@@ -102,7 +90,7 @@ def trainer(inputs: Path, output: Path, tick: Tick, ours: bool = False, **settin
         str(inputs),
         args=trl.DPOConfig(str(output), **common | settings),
         train_dataset=datasets.Dataset.from_list(rows),
-        callbacks=[Ticks()],
+        callbacks=[whole_runs.Ticks(tick)],
     )
     run.train()
     return [line["loss"] for line in run.state.log_history if "loss" in line]
@@ -133,10 +121,7 @@ def measure(contender: str, inputs: Path, output: Path) -> dict[str, Any]:
     measured: dict[str, Any] = {}
 
     def tick() -> None:
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        measured["peak_bytes"] = torch.cuda.max_memory_reserved() if DEVICE == "cuda" else resident
+        measured["peak_bytes"] = whole_runs.peak_bytes()
         measured["seconds"] = time.perf_counter() - began
 
     began = time.perf_counter()
@@ -144,64 +129,23 @@ def measure(contender: str, inputs: Path, output: Path) -> dict[str, Any]:
     return measured | {"losses": losses}
 
 
-def run_once(contender: str, inputs: Path) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as output:
-        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "HF_DATASETS_CACHE", "TMPDIR"), output)
-        done = subprocess.run(
-            [sys.executable, "-m", "benchmarks.dpo", "--measure", contender, str(inputs), output],
-            env=os.environ | caches | {"HF_HUB_DISABLE_TELEMETRY": "1"},
-            capture_output=True,
-            text=True,
-        )
-    if done.returncode:
-        sys.exit(f"{contender} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def table(runs: dict[str, list[dict[str, Any]]], pairs: int) -> dict[str, dict[str, str]]:
-    """Medians over the repeats. A contender agrees if each of its losses is near the baseline's."""
-    speeds = {name: pairs / median(run["seconds"] for run in its) for name, its in runs.items()}
-    best = max(speed for name, speed in speeds.items() if name.startswith("DPOTrainer"))
-    expected, tolerance = runs[BASELINE][0]["losses"], 1e-4 if PRECISION == "no" else 3e-2
-    return {
-        name: {
-            "pairs/s": f"{speeds[name]:.2f}",
-            "range": "{:.2f} to {:.2f}".format(*(pairs / end(run["seconds"] for run in its) for end in (max, min))),
-            "x defaults": f"{speeds[name] / speeds[BASELINE]:.2f}",
-            "x best DPOTrainer": f"{speeds[name] / best:.2f}",
-            "peak GiB": f"{median(run['peak_bytes'] for run in its) / 2**30:.2f}",
-            "agrees": "yes" if all(np.allclose(run["losses"], expected, 0, tolerance) for run in its) else "NO",
-        }
-        for name, its in runs.items()
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="smollm2")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--pairs", type=int, default=3 * BATCH)
-    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that do not ask for compilation")
-    parser.add_argument("--output", type=Path, default=results.FOLDER)
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.measure:
-        return print("\n" + json.dumps(measure(args.measure[0], *map(Path, args.measure[1:]))))
+    args = whole_runs.parse(parser, measure)
     chosen = [BASELINE, *(args.only or (name for name in CONTENDERS if not name.endswith("compiled")))]
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
-    with tempfile.TemporaryDirectory() as inputs:
-        write_inputs(Path(inputs), args.shape, args.layers, args.pairs)
-        for name in [*runs] * args.repeats:
-            runs[name].append(run_once(name, Path(inputs)))
-            print(f"{name}: {runs[name][-1]}", file=sys.stderr)
-    rows = table(runs, args.pairs)
+    write = functools.partial(write_inputs, shape=args.shape, layers=args.layers, count=args.pairs)
+    runs = whole_runs.run_all("benchmarks.dpo", chosen, args.repeats, write)
+    rows = whole_runs.table(runs, BASELINE)
+    expected, tolerance = runs[BASELINE][0]["losses"], 1e-4 if PRECISION == "no" else 3e-2
+    for name, its in runs.items():
+        rows[name]["agrees"] = "yes" if all(np.allclose(run["losses"], expected, 0, tolerance) for run in its) else "NO"
+    print(report.table_of(rows, results.hardware(DEVICE)))
     workload = f"{args.shape}, {args.layers or 'all'} layers, {args.pairs} pairs"
-    path = results.record(args.output, DEVICE, "dpo", workload, runs)
-    header = ["contender", *rows[BASELINE]]
-    for cells in (header, ["---"] * len(header), *([name, *row.values()] for name, row in rows.items())):
-        print(f"| {' | '.join(cells)} |")
-    print(f"Written to {path}")
+    print(f"Written to {results.record(args.output, DEVICE, 'dpo', workload, runs)}")
     sys.exit(any(row["agrees"] != "yes" for row in rows.values()))
 
 

@@ -34,7 +34,7 @@ def cases(width: int, layers: int, tokens: int) -> dict[str, Case]:
     return {name: dataclasses.replace(case, tokens=tokens) for name, case in found.items()}
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
@@ -46,7 +46,7 @@ def _in_use(device: str) -> int:
         return torch.cuda.memory_allocated()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return _resident("VmRSS")
+    return resident("VmRSS")
 
 
 def measured(case: Case, device: str) -> int:
@@ -61,7 +61,7 @@ def measured(case: Case, device: str) -> int:
     case.train(step, updates=1)
     _in_use(device)
     case.train(step, updates=1)
-    return (torch.cuda.max_memory_allocated() if device == "cuda" else _resident("VmHWM")) - before
+    return (torch.cuda.max_memory_allocated() if device == "cuda" else resident("VmHWM")) - before
 
 
 def main() -> None:

@@ -17,7 +17,19 @@ from . import results
 from .workloads import SHAPES, WORKLOADS
 
 Runs = dict[str, list[dict[str, Any]]]
-_TABLES = ("memory", "quality", "pretrained", "overhead", "watcher", "check", "recipe", "bound", "counts", "ablation")
+_TABLES: tuple[str, ...] = (
+    "memory",
+    "quality",
+    "pretrained",
+    "overhead",
+    "watcher",
+    "check",
+    "recipe",
+    "bound",
+    "counts",
+    "ablation",
+)
+_TABLES += ("sharded", "budget")
 DOCS = Path(__file__).parents[1] / "docs"
 
 

@@ -15,7 +15,7 @@ import griffe
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
 PUBLIC = ["accel_ext", *(f"accel_ext.{name}" for name in ("causal_lm", "trainers", "checkpoint", "data", "finetune"))]
-PUBLIC += ["accel_ext.finetune.dpo"]
+PUBLIC += ["accel_ext.finetune.dpo", "accel_ext.finetune.grpo"]
 NOT_BUILT_BY_USERS = {"Step"}  # so the constructor is left out
 INTRODUCTION = """# API reference
 
