@@ -32,8 +32,8 @@ def export_and_measure(job: Job, evaluator: Evaluator, chosen: int) -> list[str]
     trained, notes = state.evaluations[chosen], []
 
     def note_results() -> None:
-        before = state.evaluation(0)
-        job.exporter.results = {name: (before[name], value) for name, value in state.evaluation(chosen).items()}
+        before, after = state.evaluation(0), state.evaluation(chosen)
+        job.exporter.results = {name: (before[name], value) for name, value in after.items() if name in before}
 
     note_results()
     with contextlib.ExitStack() as stack:

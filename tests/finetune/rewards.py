@@ -1,5 +1,6 @@
 """Prompts and reward functions for the GRPO recipe."""
 
+import asyncio
 import math
 
 PROMPTS = [{"prompt": [{"role": "user", "content": f"Say something, {index}."}], "limit": 64} for index in range(24)]
@@ -10,8 +11,15 @@ def low_tokens(completion_ids, limit, prompts, completions, **_):
     return [sum(token < most for token in ids) / len(ids) for ids, most in zip(completion_ids, limit, strict=True)]
 
 
-async def seldom(prompts, log_metric, **_):
+LOOPS = set()
+
+
+async def seldom(prompts, log_metric, trainer_state, **_):
+    LOOPS.add(asyncio.get_running_loop())
+    assert len(LOOPS) == 1, "a client that was made in one loop does not work in the next"
     log_metric("asked", 1)
+    if trainer_state.global_step:
+        log_metric("only later", 1)
     return [0.5 if "1" in prompt[0]["content"] else None for prompt in prompts]
 
 

@@ -9,6 +9,7 @@ import torch
 from accel_ext import trainers
 from accel_ext.causal_lm import causal_lm_loss, plan_memory, save_memory
 from accel_ext.causal_lm.plan.memory import LiveBytes
+from accel_ext.finetune.run import budget
 from accel_ext.memory import offload, tiles
 from tests.quantised import with_lora
 from tests.support import MODES, accelerator_on, assert_same, own_loss, plain_loop, tiny_config, tiny_lm, token_batches
@@ -122,3 +123,14 @@ def test_a_step_survives_a_real_limit_on_allocation(device):
     command = [sys.executable, "-m", "tests.memory.limited", device]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_budget_holds_on_a_device_with_no_index():
+    budget.hold_to(2**30, torch.device("cuda"))
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

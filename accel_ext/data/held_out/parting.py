@@ -82,7 +82,9 @@ class HeldOutSplit:
 
     def training_documents(self, tally: Tally) -> Iterator[Document]:
         told = self._held[1]
-        elsewhere = Copies(key for other in self.others for text in other.held_out_documents() for key in keys_in(text))
+        common = {key for parting in (self, *self.others) if self.others for key in parting.common_lines}
+        theirs = (key for other in self.others for text in other.held_out_documents() for key in keys_in(text))
+        elsewhere = Copies(key for key in theirs if key not in common)
         for event, count in told.counts.items():
             tally.note(event, told.first_places[event], count=count)
         for document, key, _ in self._units(self._choice.cut, tally, self._streaming):
@@ -92,6 +94,11 @@ class HeldOutSplit:
                 if not kept and document.opens != document.closes:
                     kept = [replace(document, pieces=[])]  # The rest of this text keeps its BOS and EOS.
             yield from kept
+
+    @property
+    def common_lines(self) -> set[int]:
+        """Lines such as a footer, which are trained on wherever they stand."""
+        return self._choice.common_lines or set()
 
     def _holds_out(self, key: int) -> bool:
         return self._choice.sampled.get(key, not self._streaming and key < self._share * KEYS)

@@ -19,15 +19,23 @@ _PATHS = {"model_name_or_path", "adapter", "config_name", "tokenizer_name", "cha
 _PATHS |= {"train_file", "validation_file", "reward"}
 
 
-def _written(value: Any, is_path: bool) -> Any:
+def for_others(path: str) -> str:
+    """A path outside the working directory may name its user, so it is cut to its last part."""
+    relative = os.path.relpath(Path(path).expanduser())
+    return Path(relative).name if relative.startswith(os.pardir) else relative
+
+
+def _written(value: Any, is_path: bool, is_shared: bool) -> Any:
     if isinstance(value, tuple):
-        return [_written(item, is_path) for item in value]
+        return [_written(item, is_path, is_shared) for item in value]
+    if is_path and is_shared:
+        return for_others(value)
     return os.path.relpath(path) if is_path and (path := Path(value).expanduser()).is_absolute() else value
 
 
-def options_file(options: Options) -> bytes:
+def options_file(options: Options, is_shared: bool = False) -> bytes:
     """Defaults are written too, as they may change. Paths are relative to the working directory."""
     values = asdict(options) | {"mixed_precision": choose_precision(options).name}
     kept = {name: value for name, value in values.items() if name not in _OF_THE_LAUNCH and value not in (None, ())}
-    text = yaml.safe_dump({name: _written(x, name in _PATHS) for name, x in kept.items()}, sort_keys=False)
+    text = yaml.safe_dump({name: _written(x, name in _PATHS, is_shared) for name, x in kept.items()}, sort_keys=False)
     return f"# {MARK}\n{text}".encode()

@@ -29,6 +29,7 @@ from accel_ext.finetune.model.models import build_model, load_config, vocabulary
 from accel_ext.finetune.model.stopping import stop_on
 from accel_ext.finetune.model.trained_weights import Weights
 from accel_ext.finetune.model.vocabulary import token_layers
+from accel_ext.precision.policy import name_some
 
 from . import hub
 from .base_files import BaseFiles, find, matches, refuse_gaps
@@ -82,7 +83,11 @@ class Exporter:
     def upload(self, folder: Path) -> None:
         """Upload the export that `staged` has put in this folder, if that was asked for."""
         if self.repository:
-            hub.upload(self.repository, folder, self._exported)
+            is_local = Path(self._options.model_name_or_path or "").is_dir()
+            kept = [name for name in self._carried() if is_local and not hub.belongs_to_a_model(name)]
+            hub.upload(self._options, self.repository, folder, [name for name in self._exported if name not in kept])
+            if kept:
+                print(f"{'note':<10} these files of the base's folder were not uploaded: {name_some(kept)}")
             print(f"{'uploaded':<10} to {self.repository} on the Hub")
 
     def follow(self, skeleton: PreTrainedModel, untrained: Sequence[int] = ()) -> None:

@@ -52,9 +52,15 @@ def load_functions(names: Sequence[str]) -> dict[str, Function]:
     return functions
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """All calls share one, since a function's client or semaphore is bound to the first that it meets."""
+    return asyncio.new_event_loop()
+
+
 def _called(function: Function, columns: dict[str, list[Any]], shared: dict[str, Any]) -> Any:
     result = function(**copy.deepcopy(columns), **shared)  # One function may change its arguments.
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
 
 def _failure(name: str, what: str, prompt: object) -> RewardError:

@@ -28,6 +28,7 @@ class DataKind(NamedTuple):
     prompts: bool = False
 
 
+_MOST_FILES_SCORED = 8  # More are the shards or the documents of a folder, which gets one loss.
 EXAMPLES = DataKind(Encoder, Splits, Loader)
 
 
@@ -49,7 +50,9 @@ def open_sources(options: Options, kind: DataKind) -> tuple[Sequence[Source], Se
 
     validation: list[Source] = [files(options.validation_file)] if options.validation_file else []
     if validation and rules_of(options) >= 4 and len(parts := validation[0].parts()) > 1:
-        validation = [part for part, _ in parts if part.first(Tally()) is not None] or validation
+        apart = [part for part, _ in parts]
+        apart = apart if len(apart) <= _MOST_FILES_SCORED else [files((name,)) for name in options.validation_file]
+        validation = [part for part in apart if part.first(Tally()) is not None] or validation
     if options.dataset_name:
         train, its_validation = open_dataset(
             options.dataset_name,

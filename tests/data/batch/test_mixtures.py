@@ -46,6 +46,16 @@ def test_what_one_source_holds_out_no_other_trains_on(tmp_path):
     assert len(data.held_out_counts) == 2 and set(texts(data.held_out())).isdisjoint(texts(data.epoch(0, 0)))
 
 
+def test_a_header_that_every_file_has_is_still_trained_on(tmp_path):
+    header = "Every one of these files begins with the very same long notice about its terms and conditions.\n"
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        for index in range(30):
+            (folder / f"{index}.txt").write_text(f"{header}This is file {index} of {folder.name}.\n")
+    tallies = splits_of(tmp_path, tmp_path / "a", tmp_path / "b", held_out_percent=10).tallies
+    assert [tally.counts.get("copied_lines", 0) for tally in tallies] == [0, 0]
+
+
 def test_chat_keeps_its_labels_beside_plain_text(tmp_path):
     plain = write_jsonl(tmp_path / "plain.jsonl", [{"text": f"Plain line number {index}."} for index in range(60)])
     data = splits_of(tmp_path, write_jsonl(tmp_path / "chat.jsonl", chats(20)), plain)

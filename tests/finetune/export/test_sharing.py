@@ -1,5 +1,6 @@
 """Repeating a run from its options, its model card, and uploading it to a Hub that is a mock on loopback."""
 
+import base64
 import json
 import shutil
 import threading
@@ -9,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from recipes import clm
-from tests.finetune.support import TEXT, Run, assert_same_run
+from tests.finetune.support import TEXT, Run, assert_same_run, save_model
 from tests.support import reset_accelerate
 
 
@@ -97,6 +98,19 @@ def test_the_export_alone_goes_to_a_private_repository(recipe, hub):
     assert not any(b"hf_secret" in (run.folder / name).read_bytes() for name in sent)
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_nothing_of_the_users_own_is_uploaded(recipe, hub, tmp_path, rank):
+    base = save_model(tmp_path / "alice" / "base")
+    for name in ("LICENSE", "private.csv"):
+        (base / name).write_text("text")
+    data = shutil.copy(TEXT, base.parent)
+    run = recipe(push_to_hub=True, max_train_steps=1, model_name_or_path=base, train_file=data, lora_rank=rank)
+    lines = [json.loads(line) for line in hub.calls["commit"].splitlines()[1:]]
+    sent = {x["value"]["path"]: base64.b64decode(x["value"]["content"]) for x in lines if x["key"] == "file"}
+    assert "private.csv" not in sent and ("LICENSE" in sent) == ("not uploaded: private.csv" in run.out) == (not rank)
+    assert [name for name, content in sent.items() if b"alice" in content] == []
+
+
 @pytest.mark.parametrize(("refuses", "said"), [("whoami", "hf auth login"), ("auth-check", "--hub_model_id")])
 def test_the_right_to_write_is_checked_before_training(refuses, said, recipe, hub):
     hub.refuses = refuses
@@ -107,4 +121,5 @@ def test_the_right_to_write_is_checked_before_training(refuses, said, recipe, hu
 def test_a_failed_upload_loses_nothing_and_says_how_to_retry(recipe, hub):
     hub.refuses = "commit"
     run = recipe(push_to_hub=True, hub_model_id="someone/out", max_train_steps=1, fails=True)
-    assert f"hf upload someone/out {run.folder} --include" in run.error and run.weights and run.results["steps"] == 1
+    assert f"hf upload someone/out {run.folder} . --include" in run.error
+    assert (run.folder / ".upload" / "options.yaml").is_file() and run.weights and run.results["steps"] == 1

@@ -34,6 +34,14 @@ def test_each_held_out_file_has_its_own_loss(recipe, chat_file, tmp_path):
     assert low < run.results["eval_loss"] < high and "eval_other_loss" in run.metrics[-1]
 
 
+def test_a_folder_of_many_files_has_one_loss(recipe, chat_file, tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    for index, chat in enumerate(chats(50)[40:]):
+        write_jsonl(folder / f"{index}.jsonl", [chat])
+    run = recipe(train_file=chat_file, validation_file=folder, max_train_steps=1)
+    assert [name for name in run.results if name.startswith("eval_")] == ["eval_loss"]
+
+
 def test_dpo_mixes_and_scores_every_pair_that_it_meets(dpo, tmp_path):
     files = [write_jsonl(tmp_path / f"{start}.jsonl", pairs(8, start=start)) for start in (100, 200, 300, 400)]
     run = dpo(
